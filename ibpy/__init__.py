@@ -1,0 +1,1 @@
+"""RDMA for Python, from the verbs up to a working IP link."""

@@ -1,0 +1,3 @@
+from ibpy.cli import main
+
+main()

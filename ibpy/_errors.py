@@ -1,0 +1,61 @@
+"""The exceptions that every layer shares. Each message names the cause and, if known, the fix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ibpy.verbs._ring import Completion
+
+
+class Error(Exception):
+    """The base of every exception that ibpy defines."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A value is malformed or out of range. Nothing was changed."""
+
+
+class VerbsError(Error, OSError):
+    """The device, its library or the kernel refused. `errno` holds the code it gave."""
+
+
+class NoDevice(VerbsError):
+    """No usable RDMA device has that name, or there is none at all."""
+
+
+class NotSupported(VerbsError):
+    """The device or the installed rdma-core lacks a feature. `Device.supports` asks beforehand."""
+
+
+class StateError(VerbsError):
+    """The port or the queue pair is in a state in which the call cannot succeed."""
+
+
+class TransitionError(StateError):
+    """A queue pair could not move to another state. It is still in the old one."""
+
+
+class ProtectionError(Error):
+    """A request names memory that its queue pair may not use. Nothing was posted."""
+
+
+class QueueFull(Error):
+    """A work queue, or a completion queue that it feeds, has no room. Nothing was posted."""
+
+
+class ClosedError(Error):
+    """The object was closed, or belongs to the process that this one was forked from."""
+
+
+class Timeout(Error, TimeoutError):
+    """The time allowed ran out."""
+
+
+class CompletionError(Error):
+    """A work request failed. `completions` holds all that were taken, the good ones too."""
+
+    def __init__(self, message: str, completions: Sequence[Completion] = ()) -> None:
+        super().__init__(message)
+        self.completions = list(completions)

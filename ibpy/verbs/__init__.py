@@ -1,0 +1,1 @@
+"""Devices, protection domains, memory, queues, addresses and events."""

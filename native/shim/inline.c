@@ -1,0 +1,38 @@
+/* What cffi cannot call as it stands: inlines that fall back on a linked symbol, and unions. */
+
+int shim_query_device_ex(struct ibv_context *context, struct ibv_device_attr_ex *attr)
+{
+    struct verbs_context *extended = verbs_get_ctx_op(context, query_device_ex);
+    return extended ? extended->query_device_ex(context, NULL, attr, sizeof *attr) : EOPNOTSUPP;
+}
+
+struct ibv_cq *shim_create_timestamped_cq(struct ibv_context *context, uint32_t size,
+                                          struct ibv_comp_channel *channel, uint32_t vector)
+{
+    struct ibv_cq_init_attr_ex attr = {
+        .cqe = size,
+        .channel = channel,
+        .comp_vector = vector,
+        .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+    };
+    return ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &attr));
+}
+
+int shim_moderate_cq(struct ibv_cq *cq, uint16_t count, uint16_t microseconds)
+{
+    struct ibv_modify_cq_attr attr = {
+        .attr_mask = IBV_CQ_ATTR_MODERATE,
+        .moderate = {.cq_count = count, .cq_period = microseconds},
+    };
+    return ibv_modify_cq(cq, &attr);
+}
+
+uintptr_t shim_event_subject(const struct ibv_async_event *event)
+{
+    return (uintptr_t)event->element.qp;
+}
+
+int shim_event_port(const struct ibv_async_event *event)
+{
+    return event->element.port_num;
+}
