@@ -1,0 +1,191 @@
+"""Starting and ending processes, so that none outlives the lab."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ibpy._errors import Timeout
+from ibpy._text import printable
+from ibpy.lab._errors import LabError
+
+CANNOT_RUN, NOT_FOUND = 126, 127
+SBIN = "/usr/local/sbin:/usr/sbin:/sbin"
+_SECONDS_TO_STOP = 5
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The checked arguments of `Fabric.run`."""
+
+    command: list[str]
+    env: dict[str, str]
+    cwd: Path
+    share: list[Path]
+    timeout: float | None
+    stdin: int
+    stdout: int
+    stderr: int
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """The fabric's variables override ours, and the caller's override both."""
+        return {**os.environ, "PWD": str(self.cwd), **variables, **self.env}
+
+    def timed_out(self) -> Timeout:
+        return Timeout(f"{self.command[0]} was ended at its time limit of {self.timeout:g} s")
+
+    def not_started(self, code: int) -> int:
+        """Says why the command did not start, as a shell would, and returns a shell's status."""
+        reason = "command not found" if code == errno.ENOENT else os.strerror(code)
+        os.write(self.stderr, f"ibpy: {printable(self.command[0])}: {reason}\n".encode())
+        return NOT_FOUND if code == errno.ENOENT else CANNOT_RUN
+
+
+class Interrupted(BaseException):
+    """Unwinds a fabric that was told to stop while no command was running."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+class Signals:
+    """Hands each request to stop to `relay`. Until one is set, the first raises Interrupted."""
+
+    def __init__(self) -> None:
+        self.relay: Callable[[int], object] | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def ignore(self) -> None:
+        """Lets the fabric be taken down undisturbed."""
+        self.relay = lambda _: None
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.relay is None:
+            self.ignore()
+            raise Interrupted(number)
+        self.relay(number)
+
+
+def which(name: str) -> str | None:
+    """Looks in the sbin folders too, which an ordinary user's PATH lacks."""
+    return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{SBIN}")
+
+
+def find_program(name: str, package: str) -> str:
+    if path := which(name):
+        return path
+    raise LabError(f"this lab needs the program {name}; install {package}")
+
+
+def spawn_daemon(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
+    """Starts a process that Ctrl-C does not reach, and that dies with the calling thread."""
+    return subprocess.Popen(
+        command, start_new_session=True, preexec_fn=_dying_with_parent(signal.SIGKILL), **options
+    )
+
+
+def kill_daemon(process: subprocess.Popen[bytes]) -> None:
+    """Ends a process from `spawn_daemon`, with its children."""
+    if process.returncode is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def run_tool(*command: str | Path, cwd: Path | None = None, input: bytes = b"") -> bytes:
+    """Runs a set-up step and returns its output. A failure quotes the end of what it said."""
+    pipe = subprocess.PIPE
+    # A make that started us must not hand its variables to a make that we start.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+    with spawn_daemon(
+        command, cwd=cwd, env=env | {"LC_ALL": "C"}, stdin=pipe, stdout=pipe, stderr=pipe
+    ) as process:
+        try:
+            output, errors = process.communicate(input)
+        finally:
+            kill_daemon(process)
+    if process.returncode:
+        said = "; ".join(errors.decode(errors="replace").strip().splitlines()[-3:])
+        raise LabError(f"{Path(command[0]).name} failed with status {process.returncode}: {said}")
+    return output
+
+
+def in_foreground(descriptor: int) -> bool:
+    """Whether this is our terminal, and what is typed there goes to our process group."""
+    try:
+        return os.tcgetpgrp(descriptor) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
+    # At a terminal the command stays in our process group, so that job control works and Ctrl-C
+    # reaches it directly. Elsewhere it gets its own, so that we can signal its children too.
+    interactive = in_foreground(job.stdin)
+    try:
+        process = subprocess.Popen(
+            job.command,
+            env=environment,
+            cwd=job.cwd,
+            stdin=job.stdin,
+            stdout=job.stdout,
+            stderr=job.stderr,
+            start_new_session=not interactive,
+            preexec_fn=_dying_with_parent(signal.SIGTERM),
+        )
+    except OSError as error:
+        return job.not_started(error.errno or errno.ENOEXEC)
+
+    def send(number: int) -> None:
+        if interactive:
+            process.send_signal(number)
+        else:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+
+    def relay(number: int) -> None:
+        if not (interactive and number == signal.SIGINT):
+            send(number)
+
+    signals.relay = relay
+    try:
+        status = process.wait(job.timeout)
+    except subprocess.TimeoutExpired:
+        raise job.timed_out() from None
+    finally:
+        signals.ignore()
+        send(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_SECONDS_TO_STOP)
+        if process.returncode is None:
+            send(signal.SIGKILL)
+            process.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _dying_with_parent(number: int) -> Callable[[], object]:
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl  # looked up now: the forked child must take no lock
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))

@@ -1,0 +1,195 @@
+"""The host's side of running guests: their QEMU, their streams and how they end."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import queue
+import re
+import select
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from ibpy.lab._errors import GuestCrash
+from ibpy.lab._process import Interrupted, Job, Signals, in_foreground, kill_daemon
+from ibpy.lab.vm import _agent as agent
+from ibpy.lab.vm._qemu import Machine, read_console
+
+_SECONDS_TO_BOOT = 300
+_SECONDS_TO_STOP = 20
+_CONSOLE_LINES = 40
+_DIED = -1
+_INIT_DIED = re.compile(r"^[^\n]*Attempted to kill init.*", re.MULTILINE | re.DOTALL)
+
+# A guest and what its agent said, or no guest and a signal that this process received.
+_Events = queue.SimpleQueue[tuple["Guest | None", int, bytes]]
+
+
+class Guest:
+    """One QEMU. Output goes straight to the job's files, and all else to `events`."""
+
+    def __init__(self, machine: Machine, job: Job, events: _Events) -> None:
+        self._machine, self._job, self._events = machine, job, events
+        self._input_wanted = threading.Event()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._console = stack.enter_context(tempfile.TemporaryFile())
+            self._socket, port = map(stack.enter_context, socket.socketpair())
+            with port:
+                qemu = self._machine.start(self._console, port.fileno())
+            stack.callback(kill_daemon, qemu)
+            self._stack = stack.pop_all()
+        threading.Thread(target=self._listen, args=[self._socket.dup()], daemon=True).start()
+        self._channel = agent.Channel(self._socket.fileno())
+        self._sending = threading.Lock()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is sending
+        with self._sending:
+            self._closed = True
+        self._input_wanted.set()
+        self._stack.close()
+
+    def start(self, environment: Mapping[str, str]) -> None:
+        job = self._job
+        order = {
+            "command": [os.fsencode(word) for word in job.command],
+            "env": {os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
+            "cwd": os.fsencode(job.cwd),
+            "time": time.time(),
+            "stdout": _terminal_size(job.stdout),
+            "stderr": _terminal_size(job.stderr),
+            "merged": os.path.sameopenfile(job.stdout, job.stderr),  # which keeps their order
+        }
+        self._send(agent.START, marshal.dumps(order))
+        threading.Thread(target=self._forward_input, daemon=True).start()
+
+    def send_signal(self, number: int) -> None:
+        self._send(agent.SIGNAL, bytes([number]))
+
+    def crash(self, what: str) -> GuestCrash:
+        console = read_console(self._console)
+        # The panic that follows a failure of start-up or of the agent adds nothing to its message.
+        lines = _INIT_DIED.sub("", console).strip().splitlines()
+        # An oops names its cause first, and ends in pages of registers.
+        first = next((n for n, line in enumerate(lines) if "BUG:" in line or "Oops" in line), None)
+        shown = lines[-_CONSOLE_LINES:] if first is None else lines[first:][:_CONSOLE_LINES]
+        ending = "; its console:" if shown else ", and its console is empty"
+        return GuestCrash("\n".join([f"the guest {what}{ending}", *shown]), console)
+
+    def _send(self, kind: int, body: bytes = b"") -> None:
+        with self._sending, suppress(ConnectionError):  # _listen reports a death
+            if not self._closed:
+                self._channel.send(kind, body)
+
+    def _listen(self, connection: socket.socket) -> None:
+        channel = agent.Channel(connection.fileno())
+        files = {agent.OUTPUT: self._job.stdout, agent.ERRORS: self._job.stderr}
+        with connection, suppress(EOFError, ConnectionError):
+            while True:
+                kind, body = channel.receive()
+                if self._closed:
+                    return
+                if kind in files:
+                    try:
+                        agent.write_all(files[kind], body)
+                    except OSError:  # as after `| head`, or on a full disk
+                        self._events.put((None, signal.SIGPIPE, b""))
+                elif kind == agent.WANT_INPUT:
+                    self._input_wanted.set()
+                else:
+                    self._events.put((self, kind, body))
+        self._events.put((self, _DIED, b""))
+
+    def _forward_input(self) -> None:
+        stdin = self._job.stdin
+        # A background job that read its terminal would be stopped.
+        if self._machine.number == 0 and (in_foreground(stdin) or not os.isatty(stdin)):
+            with suppress(OSError):
+                while self._input_wanted.wait() and not self._closed:
+                    if select.select([stdin], [], [], 0.2)[0] and not self._closed:
+                        self._input_wanted.clear()
+                        if not (data := os.read(stdin, agent.CHUNK)):
+                            break
+                        self._send(agent.INPUT, data)
+        self._send(agent.INPUT)
+
+
+class Run:
+    """One boot of one guest or two, from start to exit status."""
+
+    def __init__(self, job: Job, signals: Signals) -> None:
+        self._job, self._signals = job, signals
+        self._events: _Events = queue.SimpleQueue()
+        self.started = False
+
+    def run(self, machines: Sequence[Machine], environments: Sequence[Mapping[str, str]]) -> int:
+        self._signals.relay = lambda number: self._events.put((None, number, b""))
+        with ExitStack() as stack:
+            guests = [stack.enter_context(Guest(m, self._job, self._events)) for m in machines]
+            self._await_boot(guests)
+            self.started = True
+            for guest, environment in zip(guests, environments, strict=True):
+                guest.start(environment)
+            return self._await_exit(guests)
+
+    def _await_boot(self, guests: list[Guest]) -> None:
+        booting, deadline = set(guests), time.monotonic() + _SECONDS_TO_BOOT
+        while booting:
+            try:
+                guest, kind, _ = self._next(deadline)
+            except queue.Empty:
+                raise booting.pop().crash(f"did not boot within {_SECONDS_TO_BOOT} s") from None
+            if guest is None:
+                raise Interrupted(kind)
+            if kind == _DIED:
+                raise guest.crash("died while booting")
+            booting.remove(guest)
+
+    def _await_exit(self, guests: list[Guest]) -> int:
+        job = self._job
+        statuses: dict[Guest, int] = {}
+        deadline = job.timeout and time.monotonic() + job.timeout
+        stopping, timed_out = 0, False
+        while len(statuses) < len(guests):
+            try:
+                guest, kind, body = self._next(deadline)
+            except queue.Empty:
+                if stopping:
+                    break
+                guest, kind, body, timed_out = None, signal.SIGTERM, b"", True
+            if guest is None:
+                if stopping and kind != signal.SIGPIPE:  # asked twice: do not wait any longer
+                    break
+                if not stopping:
+                    stopping, deadline = kind, time.monotonic() + _SECONDS_TO_STOP
+                    for each in guests:
+                        each.send_signal(kind)
+            elif kind == _DIED:
+                raise guest.crash("crashed, so the command neither passed nor failed")
+            else:
+                statuses[guest] = body[0] if kind == agent.EXITED else job.not_started(body[0])
+        if timed_out:
+            raise job.timed_out()
+        if len(statuses) < len(guests):
+            return 128 + stopping
+        return next(filter(None, statuses.values()), 0)
+
+    def _next(self, deadline: float | None) -> tuple[Guest | None, int, bytes]:
+        return self._events.get(timeout=deadline and max(0, deadline - time.monotonic()))
+
+
+def _terminal_size(descriptor: int) -> tuple[int, int] | None:
+    if not os.isatty(descriptor):
+        return None
+    size = os.get_terminal_size(descriptor)
+    return size.lines, size.columns
