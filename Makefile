@@ -1,26 +1,79 @@
+# Each target first installs the system packages that it needs: see scripts/system-packages.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find native -type f) setup.py
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+NATIVE := $(shell find native -type f -not -name '*.pyc') setup.py
+NEED := @PYTHON='$(PYTHON)' scripts/system-packages
 
-.PHONY: build lint test
+# ON names a fabric, DEVICE a device, and ARGS holds more arguments for the program that is run.
+ON_FABRIC = $(if $(ON),$(BIN)/ibpy lab run --on $(ON) --)
+IF_VM = $(filter vm,$(ON))
+IN_GUEST := $(BIN)/ibpy lab run --on vm --rerun
+GUEST_PYTEST := $(BIN)/pytest --rdma-required --rdma-device rxe0 --rdma-device siw0
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	touch $@
+# A guest imports slowly. So it is given only the files that hold its tests, compiled on the host.
+files_with = $$($(BIN)/pytest --collect-only -qq -m '$1' | sed -n 's/: [0-9]*$$//p')
+unexport PYTHONDONTWRITEBYTECODE
 
-.venv/built: .venv/installed $(NATIVE)
-	IBPY_WERROR=1 $(BIN)/python setup.py --quiet build_ext --inplace
-	touch $@
+.PHONY: help demo build lint test test-host test-guest soak conformance bench fuzz dist compiler
+.NOTPARALLEL:
 
-build: .venv/built
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
 
-lint: build
+demo: .venv/demo ## ping and iperf3 across an IP link over RDMA; ON=vm uses real rxe
+	$(NEED) demo $(IF_VM)
+	$(BIN)/ibpy demo $(if $(ON),--on $(ON)) $(ARGS)
+
+build: .venv/built ## make .venv with the development tools, and compile
+
+lint: build ## ruff, mypy, import-linter and clang-format
+	$(NEED) lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy ibpy setup.py $(wildcard native/shim/*.py scripts/*.py scripts/*/*.py examples/*.py)
 	$(BIN)/lint-imports
 	find native -name '*.[ch]' -not -path 'native/shim/*' | xargs clang-format --dry-run --Werror
 
-test: lint
-	$(BIN)/pytest
+test: lint test-host test-guest ## all three of lint, test-host and test-guest
+
+test-host: build ## the tests, on this machine's devices or else the embedded one
+	$(NEED) test vm
+	$(BIN)/pytest -m 'not guest and not soak' $(ARGS)
+
+test-guest: SELECTED := (rdma or guest) and not soak
+test-guest: build ## every test that needs a device, on real rxe and siw, in one boot
+	$(NEED) test vm
+	$(IN_GUEST) --timeout 3600 -- $(GUEST_PYTEST) -m '$(SELECTED)' $(ARGS) $(call files_with,$(SELECTED))
+
+soak: SELECTED := (rdma or guest) and soak
+soak: build ## the tests that are too long for CI, here and in the guest
+	$(NEED) test vm
+	$(BIN)/pytest --timeout 0 -m 'soak and not guest' $(ARGS)
+	$(IN_GUEST) -- $(GUEST_PYTEST) --timeout 0 -m '$(SELECTED)' $(ARGS) $(call files_with,$(SELECTED))
+
+conformance: build ## a table of what holds on each device; takes DEVICE=mlx5_0 and ON=vm
+	$(NEED) $(IF_VM)
+	$(ON_FABRIC) $(BIN)/pytest tests/conformance -q --rdma-table $(DEVICE:%=--rdma-device %) $(ARGS)
+
+bench: build ## ibpy beside its peers, from one run
+	$(NEED) bench vm
+	$(BIN)/python scripts/bench/run.py $(ARGS)
+
+compiler:
+	$(NEED) build
+
+$(BIN)/pip: | compiler
+	$(PYTHON) -m venv .venv
+
+.venv/demo: pyproject.toml $(NATIVE) | $(BIN)/pip compiler
+	$(PIP) --editable .
+	touch $@
+
+.venv/installed: pyproject.toml | $(BIN)/pip compiler
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/built: .venv/installed $(NATIVE)
+	IBPY_WERROR=1 $(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@ .venv/demo
