@@ -1,4 +1,4 @@
-/* What cffi cannot call as it stands: inlines that fall back on a linked symbol, and unions. */
+/* What cffi cannot call as it stands: inlines that fall back on a linked symbol, and events. */
 
 int shim_query_device_ex(struct ibv_context *context, struct ibv_device_attr_ex *attr)
 {
@@ -27,12 +27,33 @@ int shim_moderate_cq(struct ibv_cq *cq, uint16_t count, uint16_t microseconds)
     return ibv_modify_cq(cq, &attr);
 }
 
-uintptr_t shim_event_subject(const struct ibv_async_event *event)
+/* An event that is taken but not acknowledged blocks teardown for ever. Doing both in one call
+ * leaves no gap for an exception. */
+
+struct shim_event {
+    int type, port; /* type is -1 if there was no event */
+    uintptr_t subject;
+};
+
+struct shim_event shim_take_event(struct ibv_context *context, __typeof__(ibv_get_async_event) *get,
+                                  __typeof__(ibv_ack_async_event) *ack)
 {
-    return (uintptr_t)event->element.qp;
+    struct ibv_async_event event = {0};
+    if (get(context, &event))
+        return (struct shim_event){.type = -1};
+    struct shim_event taken = {event.event_type, event.element.port_num,
+                               (uintptr_t)event.element.qp};
+    ack(&event);
+    return taken;
 }
 
-int shim_event_port(const struct ibv_async_event *event)
+uintptr_t shim_take_cq_event(struct ibv_comp_channel *channel, __typeof__(ibv_get_cq_event) *get,
+                             __typeof__(ibv_ack_cq_events) *ack)
 {
-    return event->element.port_num;
+    struct ibv_cq *cq;
+    void *unused;
+    if (get(channel, &cq, &unused))
+        return 0;
+    ack(cq, 1);
+    return (uintptr_t)cq;
 }

@@ -5,7 +5,6 @@ typedef uint16_t __be16;
 typedef uint32_t __be32;
 typedef int... __be64;
 
-enum ibv_event_type { ... };
 enum ibv_fork_status { IBV_FORK_DISABLED, IBV_FORK_ENABLED, IBV_FORK_UNNEEDED, ... };
 enum ibv_mw_type { ... };
 enum ibv_atomic_cap { ... };
@@ -69,7 +68,7 @@ struct ibv_gid_entry {
     ...;
 };
 
-struct ibv_async_event { enum ibv_event_type event_type; ...; };
+struct ibv_async_event;
 
 struct ibv_global_route {
     union ibv_gid dgid;
@@ -126,7 +125,6 @@ struct ibpy_verbs {
     int (*ibv_close_device)(struct ibv_context *);
     int (*ibv_query_device)(struct ibv_context *, struct ibv_device_attr *);
     int (*ibv_query_port)(struct ibv_context *, uint8_t, struct _compat_ibv_port_attr *);
-    int (*_ibv_query_gid_ex)(struct ibv_context *, uint32_t, uint32_t, struct ibv_gid_entry *, uint32_t, size_t);
     ssize_t (*_ibv_query_gid_table)(struct ibv_context *, struct ibv_gid_entry *, size_t, uint32_t, size_t);
     int (*ibv_query_pkey)(struct ibv_context *, uint8_t, int, __be16 *);
     int (*ibv_get_async_event)(struct ibv_context *, struct ibv_async_event *);
@@ -170,5 +168,11 @@ int ibv_dealloc_mw(struct ibv_mw *);
 int shim_query_device_ex(struct ibv_context *, struct ibv_device_attr_ex *);
 struct ibv_cq *shim_create_timestamped_cq(struct ibv_context *, uint32_t, struct ibv_comp_channel *, uint32_t);
 int shim_moderate_cq(struct ibv_cq *, uint16_t, uint16_t);
-uintptr_t shim_event_subject(const struct ibv_async_event *);
-int shim_event_port(const struct ibv_async_event *);
+struct shim_event { int type, port; uintptr_t subject; };
+struct shim_event shim_take_event(
+    struct ibv_context *, int (*)(struct ibv_context *, struct ibv_async_event *), void (*)(struct ibv_async_event *));
+uintptr_t shim_take_cq_event(
+    struct ibv_comp_channel *, int (*)(struct ibv_comp_channel *, struct ibv_cq **, void **), void (*)(struct ibv_cq *, unsigned int));
+
+/* ffi.memmove keeps the GIL; a call through cffi does not. */
+void *memcpy(void *, const void *, size_t);

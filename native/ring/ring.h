@@ -1,0 +1,324 @@
+/* The hot calls of ibpy, and the books that make them safe.
+ *
+ * Every posted request takes a slot. The device sees the slot's address as its wr_id; the slot
+ * keeps the caller's wr_id, the opcode, and a hold on the memory and address handle in use.
+ * Polling turns the device's completion back into the caller's and retires the slot.
+ *
+ * Two rules keep this correct with threads and finalizers about:
+ *
+ * 1. The GIL guards the books. A call that gives up the GIL around the device shuts a Gate first,
+ *    so that posts reach a queue, and completions leave a CQ, in the order of the books.
+ * 2. No Python code runs while the books are open. What must be destroyed or freed is put off with
+ *    let_go() and dealt with by settle() as the call ends.
+ *
+ * The classes here are bases: ibpy.verbs derives the public ones and adds the control path. */
+#pragma once
+
+#include "api.h"
+
+#include <infiniband/verbs.h>
+#include <pthread.h>
+
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
+
+/* module.c: the types, and what the ring borrows from the Python side. */
+
+extern struct ring_globals {
+    PyTypeObject *Resource, *Hold, *Region, *Piece, *Destination;
+    PyTypeObject *CompletionQueue, *Completion, *Completions, *Receiver, *QueuePair, *Batch;
+    PyObject *ClosedError, *InvalidArgument, *ProtectionError, *QueueFull, *VerbsError;
+    PyObject *Opcode, *Status, *RemoteRegion, *check_completions;
+} ring;
+
+extern PyType_Spec resource_spec, hold_spec, region_spec, piece_spec, destination_spec, cq_spec,
+    completion_spec, completions_spec, receiver_spec, qp_spec, batch_spec;
+extern const struct ring_api ring_api;
+
+void free_instance(PyObject *self);
+int raise_verbs_error(int code, const char *verb, PyObject *subject);
+
+/* resource.c: an object that is destroyed once it is closed and nothing holds it. */
+
+typedef struct {
+    PyObject_HEAD
+    unsigned open_in; /* the process in which it may be used; 0 once closed */
+    unsigned born_in; /* the process that must destroy it; 0 once done */
+    Py_ssize_t holds;
+    void *handle;
+    PyObject *pd;
+} Resource;
+
+extern unsigned this_process;
+extern size_t unsettled;
+
+int resources_init(void);
+PyObject *stop_destroying(PyObject *module, PyObject *unused);
+int raise_closed(Resource *resource);
+void let_go_later(PyObject *reference);
+void settle_now(void);
+int resource_traverse(Resource *self, visitproc visit, void *arg);
+void resource_dealloc(Resource *self);
+
+static inline bool is_open(const Resource *resource)
+{
+    return resource->open_in == this_process;
+}
+
+static inline int require_open(Resource *resource)
+{
+    return LIKELY(is_open(resource)) ? 0 : raise_closed(resource);
+}
+
+static inline void hold(Resource *resource)
+{
+    resource->holds++;
+    Py_INCREF((PyObject *)resource);
+}
+
+static inline void let_go(Resource *resource)
+{
+    resource->holds--;
+    if (LIKELY(resource->open_in && Py_REFCNT((PyObject *)resource) > 1))
+        Py_DECREF((PyObject *)resource);
+    else
+        let_go_later((PyObject *)resource);
+}
+
+static inline void settle(void)
+{
+    if (!LIKELY(unsettled == 0))
+        settle_now();
+}
+
+/* A lock that costs nothing until somebody gives up the GIL behind it. */
+
+typedef struct {
+    pthread_mutex_t mutex;
+    unsigned users;
+} Gate;
+
+static inline bool gate_enter(Gate *gate, bool will_release_gil)
+{
+    if (LIKELY(!gate->users && !will_release_gil))
+        return false;
+    gate->users++;
+    if (pthread_mutex_trylock(&gate->mutex)) {
+        Py_BEGIN_ALLOW_THREADS
+        pthread_mutex_lock(&gate->mutex);
+        Py_END_ALLOW_THREADS
+    }
+    return true;
+}
+
+static inline void gate_leave(Gate *gate, bool locked)
+{
+    if (locked) {
+        pthread_mutex_unlock(&gate->mutex);
+        gate->users--;
+    }
+}
+
+/* memory.c */
+
+typedef struct {
+    Resource base;
+    uint64_t address, length;
+    uint32_t lkey;
+    bool writable;
+    bool mapped; /* the CPU can read it too, as an inline send needs */
+} Region;
+
+typedef struct {
+    PyObject_HEAD
+    Region *region;
+    uint64_t offset, length;
+} Piece;
+
+PyObject *slice_bounds(PyObject *module, PyObject *args);
+
+/* cq.c */
+
+typedef struct {
+    Resource base;
+    Gate gate;
+    bool timestamped;
+    bool broken; /* polling failed once, so what is left in it may point at freed slots */
+    size_t size;
+    size_t reserved; /* requests that may yet complete here */
+    size_t hidden;   /* those of them that only the ring asked to be signaled */
+    struct {
+        struct ring_completion *entries; /* taken from the device, not yet by the caller */
+        size_t first, count;
+    } backlog;
+} CompletionQueue;
+
+static inline size_t cq_room(const CompletionQueue *cq)
+{
+    return cq->size - cq->reserved - cq->backlog.count;
+}
+
+Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t most);
+int cq_fill_backlog(CompletionQueue *cq, size_t wanted);
+int raise_cq_full(CompletionQueue *cq, size_t wanted);
+
+/* completion.c */
+
+typedef struct {
+    PyObject_HEAD
+    struct ring_completion *entries;
+    size_t capacity, count;
+} Completions;
+
+PyObject *completion_new(const struct ring_completion *entry);
+
+/* arguments.c */
+
+enum parameter {
+    END_OF_PARAMETERS,
+    ARG_DATA,
+    ARG_LOCAL,
+    ARG_REMOTE,
+    ARG_ADD,
+    ARG_COMPARE,
+    ARG_SWAP,
+    ARG_WR_ID,
+    ARG_SIGNALED,
+    ARG_SOLICITED,
+    ARG_FENCE,
+    ARG_INLINE,
+    ARG_IMMEDIATE,
+    ARG_INVALIDATE,
+    ARG_TO,
+    ARG_N,
+    ARG_SOLICITED_ONLY,
+    PARAMETER_COUNT,
+};
+
+typedef struct {
+    const char *function;
+    int required, positional;
+    uint8_t parameters[PARAMETER_COUNT];
+} Signature;
+
+/* Borrowed references by parameter; NULL for one that was not given. */
+typedef PyObject *Arguments[PARAMETER_COUNT];
+
+int arguments_init(void);
+int parse_arguments(const Signature *signature, PyObject *const *args, Py_ssize_t count,
+                    PyObject *keywords, Arguments out);
+int unsigned_argument(Arguments arguments, enum parameter which, int bits, uint64_t *out);
+
+/* request.c: a checked work request, which can be posted any number of times. */
+
+typedef struct {
+    PyObject_HEAD
+    Resource *ah;
+    uint32_t qp_num, qkey;
+} Destination;
+
+typedef struct {
+    union {
+        struct ibv_send_wr send;
+        struct ibv_recv_wr receive;
+    };
+    struct ibv_sge own_sges[2], *sges;
+    int sge_count;
+    uint64_t wr_id, length;
+    PyObject *memory; /* a Region, a tuple of them, or NULL */
+    Resource *ah;
+    uint8_t opcode; /* what its completion will say */
+    bool signaled;
+} Request;
+
+/* slots.c */
+
+typedef struct Slot Slot;
+
+typedef struct {
+    CompletionQueue *cq; /* borrowed: the QPs counted here hold it */
+    size_t qps;
+} Feed;
+
+typedef struct {
+    Slot *slots;
+    size_t depth, used, slot_count;
+    /* Sends take slots in a circle, because one completion retires the unsignaled before it. */
+    CompletionQueue *send_cq;
+    size_t oldest, unsignaled;
+    /* Receives take any free slot, because an SRQ's complete in any order, on any of its CQs. */
+    Slot *free;
+    Feed *feeds;
+    size_t feed_count;
+} WorkQueue;
+
+WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq);
+void queue_free(WorkQueue *queue);
+void queue_discard(WorkQueue *queue);
+int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg);
+int queue_add_feed(WorkQueue *queue, CompletionQueue *cq);
+void queue_remove_feed(WorkQueue *queue, CompletionQueue *cq);
+Resource *first_closed(const Request *requests, size_t count);
+void book_sends(WorkQueue *queue, Request *requests, size_t count);
+void book_receives(WorkQueue *queue, Request *requests, size_t count);
+void unbook_sends(WorkQueue *queue, const struct ibv_send_wr *refused);
+void unbook_receives(const struct ibv_recv_wr *refused);
+size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
+                        struct ring_completion *out);
+
+/* post.c, receiver.c, qp.c */
+
+/* The base of an SRQ, and of a QP, which has no receive queue if it uses an SRQ. */
+typedef struct {
+    Resource base;
+    WorkQueue *receives;
+    int max_recv_sge;
+    bool shared, can_receive;
+} Receiver;
+
+typedef struct {
+    Receiver receiver;
+    Gate gate;
+    WorkQueue *sends;
+    CompletionQueue *recv_cq;
+    Receiver *srq;
+    uint64_t max_message;
+    uint32_t max_inline, opcodes; /* a bit for each ibv_wr_opcode that it can post */
+    int max_send_sge;
+    bool datagram, can_send;
+} QueuePair;
+
+int reap_hidden(CompletionQueue *cq);
+int post_sends(QueuePair *qp, Request *requests, size_t count);
+int post_receives(Receiver *receiver, Request *requests, size_t count);
+int receiver_traverse(Receiver *self, visitproc visit, void *arg);
+
+static inline size_t send_room(const QueuePair *qp)
+{
+    size_t in_queue = qp->sends->depth - qp->sends->used, in_cq = cq_room(qp->sends->send_cq);
+    return in_queue < in_cq ? in_queue : in_cq;
+}
+
+/* request.c */
+
+void request_init(Request *request);
+void request_clear(Request *request);
+int check_same_pd(Resource *queue, Resource *used);
+int check_region(Resource *queue, Region *region, bool written);
+int set_destination(QueuePair *qp, Request *request, Destination *destination);
+void finish_send(Request *request, enum ibv_wr_opcode opcode);
+void finish_receive(Request *request);
+int require_opcode(QueuePair *qp, enum ibv_wr_opcode opcode);
+/* With `lent`, a small unregistered buffer is sent inline; release it after the post. */
+int prepare_send(QueuePair *qp, enum ibv_wr_opcode opcode, Arguments arguments, Request *request,
+                 Py_buffer *lent);
+int prepare_receive(Receiver *receiver, Arguments arguments, Request *request);
+
+/* destination.c */
+
+PyObject *destination_new(PyObject *module, PyObject *args);
+
+/* batch.c */
+
+PyObject *batch_new(PyObject *module, PyObject *args);

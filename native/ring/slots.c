@@ -1,0 +1,352 @@
+/* The slot table: what each outstanding request is, what it holds, and which CQs it may fill.
+ * Nothing here runs Python code or gives up the GIL, except to report an error from set-up. */
+#include "ring.h"
+
+#include <endian.h>
+#include <stdlib.h>
+
+enum slot_state {
+    FREE,
+    SIGNALED,
+    UNSIGNALED,
+    HIDDEN, /* signaled for the ring's sake; the caller hears of it only if it fails */
+};
+
+struct Slot {
+    union {
+        uint64_t wr_id;
+        Slot *next_free;
+    };
+    WorkQueue *queue;
+    PyObject *memory;
+    Resource *ah;
+    uint8_t opcode, state;
+};
+
+static inline Slot *slot_of(uint64_t device_wr_id)
+{
+    return (Slot *)(uintptr_t)device_wr_id;
+}
+
+static inline Slot *nth_send(const WorkQueue *queue, size_t n)
+{
+    return &queue->slots[(queue->oldest + n) & (queue->slot_count - 1)];
+}
+
+static inline void fill(Slot *slot, const Request *request, enum slot_state state)
+{
+    PyObject *memory = request->memory;
+    slot->wr_id = request->wr_id;
+    slot->opcode = request->opcode;
+    slot->state = state;
+    slot->memory = memory;
+    slot->ah = request->ah;
+    if (request->ah)
+        hold(request->ah);
+    if (!memory)
+        return;
+    if (LIKELY(!PyTuple_CheckExact(memory))) {
+        hold((Resource *)memory);
+        return;
+    }
+    Py_INCREF(memory);
+    for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
+        hold((Resource *)PyTuple_GetItem(memory, i));
+}
+
+static inline void empty(Slot *slot)
+{
+    PyObject *memory = slot->memory;
+    slot->state = FREE;
+    if (slot->ah)
+        let_go(slot->ah);
+    if (!memory)
+        return;
+    if (LIKELY(!PyTuple_CheckExact(memory))) {
+        let_go((Resource *)memory);
+        return;
+    }
+    for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
+        let_go((Resource *)PyTuple_GetItem(memory, i));
+    let_go_later(memory);
+}
+
+static inline void retire_send(WorkQueue *queue, Slot *slot)
+{
+    queue->send_cq->reserved--;
+    if (slot->state == HIDDEN)
+        queue->send_cq->hidden--;
+    empty(slot);
+}
+
+static inline void retire_receive(Slot *slot)
+{
+    WorkQueue *queue = slot->queue;
+    empty(slot);
+    slot->next_free = queue->free;
+    queue->free = slot;
+    queue->used--;
+    for (size_t i = 0; i < queue->feed_count; i++)
+        queue->feeds[i].cq->reserved--;
+}
+
+/* A completion also vouches for the unsignaled sends before it. Signaled ones wait for their own,
+ * because siw completes a send ahead of an earlier read. */
+static inline void complete_send(WorkQueue *queue, Slot *done)
+{
+    for (size_t n = 0; nth_send(queue, n) != done; n++)
+        if (nth_send(queue, n)->state == UNSIGNALED)
+            retire_send(queue, nth_send(queue, n));
+    retire_send(queue, done);
+    while (queue->used && nth_send(queue, 0)->state == FREE) {
+        queue->oldest++;
+        queue->used--;
+    }
+    if (queue->unsignaled > queue->used)
+        queue->unsignaled = queue->used; /* they were flushed */
+}
+
+WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
+{
+    size_t slot_count = 1;
+    while (slot_count < depth)
+        slot_count *= 2;
+    WorkQueue *queue = malloc(sizeof *queue);
+    Slot *slots = calloc(slot_count, sizeof *slots);
+    if (!queue || !slots) {
+        free(queue);
+        free(slots);
+        return (WorkQueue *)PyErr_NoMemory();
+    }
+    *queue = (WorkQueue){.slots = slots,
+                         .depth = depth,
+                         .slot_count = slot_count,
+                         .send_cq = send_cq,
+                         .free = slots};
+    for (size_t i = 0; i < slot_count; i++)
+        slots[i] = (Slot){.queue = queue, .next_free = &slots[i + 1]};
+    return queue;
+}
+
+/* For requests that the device has forgotten, after a reset or the end of their queue. */
+void queue_discard(WorkQueue *queue)
+{
+    for (size_t i = 0; queue && i < queue->slot_count; i++) {
+        Slot *slot = &queue->slots[i];
+        if (slot->state != FREE && queue->send_cq)
+            retire_send(queue, slot);
+        else if (slot->state != FREE)
+            retire_receive(slot);
+    }
+    if (queue)
+        queue->used = queue->unsignaled = 0;
+}
+
+void queue_free(WorkQueue *queue)
+{
+    if (!queue)
+        return;
+    queue_discard(queue);
+    free(queue->feeds);
+    free(queue->slots);
+    free(queue);
+}
+
+int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg)
+{
+    for (size_t i = 0; queue && queue->used && i < queue->slot_count; i++) {
+        const Slot *slot = &queue->slots[i];
+        if (slot->state == FREE)
+            continue;
+        Py_VISIT(slot->ah);
+        Py_VISIT(slot->memory);
+        if (slot->memory && PyTuple_CheckExact(slot->memory))
+            for (Py_ssize_t j = 0; j < Py_SIZE(slot->memory); j++)
+                Py_VISIT(PyTuple_GetItem(slot->memory, j));
+    }
+    return 0;
+}
+
+static Feed *find_feed(const WorkQueue *queue, const CompletionQueue *cq)
+{
+    for (size_t i = 0; i < queue->feed_count; i++)
+        if (queue->feeds[i].cq == cq)
+            return &queue->feeds[i];
+    return NULL;
+}
+
+int queue_add_feed(WorkQueue *queue, CompletionQueue *cq)
+{
+    Feed *feed = find_feed(queue, cq);
+    if (feed) {
+        feed->qps++;
+        return 0;
+    }
+    if (queue->used > cq_room(cq))
+        return raise_cq_full(cq, queue->used);
+    Feed *feeds = realloc(queue->feeds, (queue->feed_count + 1) * sizeof *feeds);
+    if (!feeds)
+        return PyErr_NoMemory(), -1;
+    queue->feeds = feeds;
+    feeds[queue->feed_count++] = (Feed){cq, 1};
+    cq->reserved += queue->used;
+    return 0;
+}
+
+void queue_remove_feed(WorkQueue *queue, CompletionQueue *cq)
+{
+    Feed *feed = find_feed(queue, cq);
+    if (feed && --feed->qps == 0) {
+        cq->reserved -= queue->used;
+        *feed = queue->feeds[--queue->feed_count];
+    }
+}
+
+Resource *first_closed(const Request *requests, size_t count)
+{
+    for (const Request *request = requests; request < requests + count; request++) {
+        PyObject *memory = request->memory;
+        if (request->ah && !is_open(request->ah))
+            return request->ah;
+        if (!memory)
+            continue;
+        if (LIKELY(!PyTuple_CheckExact(memory))) {
+            if (!is_open((Resource *)memory))
+                return (Resource *)memory;
+            continue;
+        }
+        for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
+            if (!is_open((Resource *)PyTuple_GetItem(memory, i)))
+                return (Resource *)PyTuple_GetItem(memory, i);
+    }
+    return NULL;
+}
+
+/* Unsignaled sends are freed only by a later completion, so they may never take more than half of
+ * the queue or of the room in its CQ. Reads and atomics need their own completion, since a later
+ * one does not prove that their answer has arrived. */
+static inline bool needs_signal(const WorkQueue *queue, const Request *request, size_t cq_room_left)
+{
+    size_t run = queue->unsignaled + 1;
+    return 2 * run >= queue->depth || run > cq_room_left || request->opcode == IBV_WC_RDMA_READ ||
+           request->opcode == IBV_WC_FETCH_ADD || request->opcode == IBV_WC_COMP_SWAP;
+}
+
+void book_sends(WorkQueue *queue, Request *requests, size_t count)
+{
+    CompletionQueue *cq = queue->send_cq;
+    size_t room = cq_room(cq), used = queue->used;
+    for (size_t i = 0; i < count; i++) {
+        Request *request = &requests[i];
+        Slot *slot = nth_send(queue, used + i);
+        enum slot_state state = request->signaled                            ? SIGNALED
+                                : needs_signal(queue, request, room - i - 1) ? HIDDEN
+                                                                             : UNSIGNALED;
+        fill(slot, request, state);
+        if (state == HIDDEN)
+            cq->hidden++;
+        if (state == UNSIGNALED) {
+            queue->unsignaled++;
+            request->send.send_flags &= ~IBV_SEND_SIGNALED;
+        } else {
+            queue->unsignaled = 0;
+            request->send.send_flags |= IBV_SEND_SIGNALED;
+        }
+        request->send.wr_id = (uintptr_t)slot;
+        request->send.next = i + 1 < count ? &requests[i + 1].send : NULL;
+    }
+    queue->used += count;
+    cq->reserved += count;
+}
+
+void book_receives(WorkQueue *queue, Request *requests, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        Slot *slot = queue->free;
+        queue->free = slot->next_free;
+        fill(slot, &requests[i], SIGNALED);
+        requests[i].receive.wr_id = (uintptr_t)slot;
+        requests[i].receive.next = i + 1 < count ? &requests[i + 1].receive : NULL;
+    }
+    queue->used += count;
+    for (size_t i = 0; i < queue->feed_count; i++)
+        queue->feeds[i].cq->reserved += count;
+}
+
+void unbook_sends(WorkQueue *queue, const struct ibv_send_wr *refused)
+{
+    for (; refused; refused = refused->next) {
+        retire_send(queue, slot_of(refused->wr_id));
+        queue->used--;
+    }
+    queue->unsignaled = 0;
+    while (queue->unsignaled < queue->used &&
+           nth_send(queue, queue->used - queue->unsignaled - 1)->state == UNSIGNALED)
+        queue->unsignaled++;
+}
+
+void unbook_receives(const struct ibv_recv_wr *refused)
+{
+    for (; refused; refused = refused->next)
+        retire_receive(slot_of(refused->wr_id));
+}
+
+/* After a failure only wr_id, status, qp_num and vendor_err mean anything. */
+static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct ring_completion *out)
+{
+    bool receive = slot->opcode == IBV_WC_RECV;
+    *out = (struct ring_completion){
+        .wr_id = slot->wr_id,
+        .qp_num = wc->qp_num,
+        .status = (uint8_t)wc->status,
+        .opcode = slot->opcode,
+        .flags = receive ? RING_WC_RECEIVE : 0,
+    };
+    if (!LIKELY(wc->status == IBV_WC_SUCCESS)) {
+        out->vendor_err = wc->vendor_err;
+        return;
+    }
+    out->byte_len = wc->byte_len;
+    if (!receive)
+        return;
+    if (wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM)
+        out->opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+    out->src_qp = wc->src_qp;
+    out->slid = wc->slid;
+    out->sl = wc->sl;
+    out->pkey_index = wc->pkey_index;
+    if (wc->wc_flags & IBV_WC_GRH)
+        out->flags |= RING_WC_GRH;
+    if (wc->wc_flags & IBV_WC_WITH_IMM) {
+        out->flags |= RING_WC_IMMEDIATE;
+        out->immediate = be32toh(wc->imm_data);
+    } else if (wc->wc_flags & IBV_WC_WITH_INV) {
+        out->flags |= RING_WC_INVALIDATED;
+        out->immediate = wc->invalidated_rkey;
+    }
+}
+
+/* Retires the slots of `wcs`, and returns how many of them the caller is to see. */
+size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
+                        struct ring_completion *out)
+{
+    size_t seen = 0;
+    for (size_t i = 0; i < count; i++) {
+        Slot *slot = slot_of(wcs[i].wr_id);
+        if (!LIKELY(slot && slot->state != FREE))
+            continue; /* a flush of an unsignaled send that a later completion overtook */
+        if (LIKELY(slot->state == SIGNALED || wcs[i].status != IBV_WC_SUCCESS)) {
+            translate(&wcs[i], slot, &out[seen]);
+            if (timestamps && wcs[i].status == IBV_WC_SUCCESS) {
+                out[seen].timestamp = timestamps[i];
+                out[seen].flags |= RING_WC_TIMESTAMP;
+            }
+            seen++;
+        }
+        if (slot->queue->send_cq)
+            complete_send(slot->queue, slot);
+        else
+            retire_receive(slot);
+    }
+    return seen;
+}
