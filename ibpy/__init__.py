@@ -1,1 +1,38 @@
-"""RDMA for Python, from the verbs up to a working IP link."""
+"""RDMA for Python, from the verbs up to a working IP link.
+
+The names of `ibpy.verbs` are all here too. They load on first use, so that importing a part of
+ibpy, such as its pytest plugin, costs next to nothing.
+"""
+
+from ibpy import _hooks
+
+TYPE_CHECKING = False  # importing typing would cost more than all the rest
+if TYPE_CHECKING:
+    from ibpy.verbs import *  # noqa: F403
+    from ibpy.verbs._identifiers import Gid
+    from ibpy.verbs._path import Path
+else:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name in ("bench", "cm", "completion", "ipoib", "lab", "mad", "sa", "testing", "verbs"):
+            return import_module(f"ibpy.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            verbs = import_module("ibpy.verbs")
+            globals().update({n: getattr(verbs, n) for n in ("__all__", *verbs.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'ibpy' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return __getattr__("__all__")
+
+
+def _ask_the_sa(device: str, port: int, source: "Gid", peer: "Gid", pkey: int) -> "Path | None":
+    from ibpy.sa._resolver import resolve
+
+    return resolve(device, port, source, peer, pkey)
+
+
+_hooks.path_resolver = _ask_the_sa

@@ -1,0 +1,79 @@
+"""A PD's default key: registered memory into which unregistered buffers are copied at the post.
+
+Caching registrations by address would save the copy, but goes wrong when memory is freed and
+mapped again, so it is never done.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from ibpy.verbs import _ring
+from ibpy.verbs._buffers import view_of
+from ibpy.verbs._enums import Access
+from ibpy.verbs._memory import MemoryRegion, allocate
+from ibpy.verbs._shim import ffi, lib
+
+if TYPE_CHECKING:
+    from ibpy.verbs._buffers import Buffer
+    from ibpy.verbs._pd import ProtectionDomain
+
+MOST_IDLE_BYTES = 2 << 20
+_LONG_COPY = 1 << 16
+
+
+class BouncePool:
+    """Regions in power-of-two sizes, kept for reuse up to MOST_IDLE_BYTES."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[MemoryRegion]] = defaultdict(list)
+
+    def copy(self, pd: ProtectionDomain, buffer: Buffer) -> _ring.Region:
+        """A region that holds a copy of `buffer`, and comes back here when it is dropped."""
+        with view_of(buffer) as source:
+            length = source.nbytes
+            region = self._take(pd, length)
+            loan = _Loan(self, region, length)
+            if not source.c_contiguous:
+                region.view[:length] = source.tobytes()
+            elif length >= _LONG_COPY:
+                with ffi.from_buffer(source) as start:
+                    lib.memcpy(ffi.cast("void *", region.address), start, length)  # frees the GIL
+            elif length:
+                region.view[:length] = source.cast("B")
+        return loan
+
+    def take_back(self, region: MemoryRegion) -> None:
+        idle = sum(size * len(regions) for size, regions in self._idle.copy().items())
+        if region.closed or idle + len(region) > MOST_IDLE_BYTES:
+            region.close()
+        else:
+            self._idle[len(region)].append(region)
+
+    def clear(self) -> None:
+        self._idle.clear()
+
+    def _take(self, pd: ProtectionDomain, length: int) -> MemoryRegion:
+        if length > MOST_IDLE_BYTES:
+            return allocate(pd, length, Access(0))
+        size = max(mmap.PAGESIZE, 1 << (length - 1).bit_length())
+        try:
+            return self._idle[size].pop()
+        except IndexError:
+            return allocate(pd, size, Access(0))
+
+
+class _Loan(_ring.Region):
+    def __init__(self, pool: BouncePool, region: MemoryRegion, length: int) -> None:
+        self._pool, self._region, self._region_hold = pool, region, region._hold()
+        self._describe(region.address, length, region.lkey, False, True)
+        self._open(0, region.pd)
+
+    def close(self) -> None:
+        self._shut()
+
+    def _destroy(self) -> None:
+        self._region_hold.release()
+        self._pool.take_back(self._region)

@@ -1,0 +1,62 @@
+"""Python buffers as plain runs of bytes."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ibpy._errors import InvalidArgument
+from ibpy.verbs._resource import address_of
+from ibpy.verbs._shim import ffi
+
+if TYPE_CHECKING:
+    from typing import Protocol
+
+    from typing_extensions import Buffer as _Buffer
+
+    class _Array(Protocol):
+        """NumPy's stubs declare the buffer protocol only from Python 3.12 on."""
+
+        @property
+        def __array_interface__(self) -> dict[str, Any]: ...
+
+    Buffer: TypeAlias = _Buffer | _Array
+
+
+def view_of(buffer: Buffer) -> memoryview:
+    try:
+        return memoryview(buffer)  # type: ignore[arg-type]
+    except TypeError:
+        fix = (
+            "encode it first"
+            if isinstance(buffer, str)
+            else "pass its .numpy()"
+            if hasattr(buffer, "numpy")
+            else "pass bytes, a bytearray, an mmap or a NumPy array"
+        )
+        raise TypeError(f"{type(buffer).__name__} is not a buffer; {fix}") from None
+
+
+def flat_bytes(buffer: Buffer) -> memoryview:
+    """The buffer's own memory as bytes. While the view lives, the buffer cannot be resized."""
+    with view_of(buffer) as view:
+        if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
+            raise InvalidArgument(
+                "the buffer holds pointers to Python objects; use an array of plain numbers"
+            )
+        if not view.nbytes:
+            raise InvalidArgument("an empty buffer cannot be registered; it needs 1 byte or more")
+        if view.c_contiguous:
+            return view.cast("B")
+        if view.f_contiguous:
+            from pickle import PickleBuffer
+
+            return PickleBuffer(view).raw()
+    raise InvalidArgument(
+        "the buffer has gaps; register the array that it is a view of, or a contiguous copy"
+    )
+
+
+def start_of(view: memoryview) -> int:
+    with ffi.from_buffer(view) as pointer:
+        return address_of(pointer)
