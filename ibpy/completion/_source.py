@@ -1,0 +1,148 @@
+"""The sending side: a thread that calls `transmit` when there is work for it and room."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import IntEnum
+
+from ibpy.completion._queue import Queue
+from ibpy.completion._threads import Bell, Stopped, sleeper
+
+# The timer that reaps a lazy send CQ starts at the first delay and slows down to the last.
+FIRST_REAP_MS, LAST_REAP_MS, REAP_BACKOFF = 10, 1000, 8
+# A lazy send CQ raises no event, so a full send queue is looked at again after growing pauses.
+FIRST_PAUSE_MS, LAST_PAUSE_MS = 0.05, 16
+
+
+class Transmit(IntEnum):
+    """What a source's `transmit` returns: when to call it next."""
+
+    IDLE = 0  #: when its descriptor is readable, or after `Source.wake`
+    MORE = 1  #: at once
+    FULL = 2  #: when completions have been handled, or after `Source.wake`
+
+
+Transmitter = Callable[[int], int]
+
+
+class Stalls(set["Source"]):
+    """The sources that wait for room. Whoever handles a batch releases them."""
+
+    def release(self) -> None:
+        with suppress(KeyError):
+            while True:
+                self.pop().wake()
+
+
+class Reaper:
+    """Empties a lazy send CQ on the thread of whoever sends."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._turn = threading.Lock()
+
+    def reap(self) -> bool:
+        """Returns whether it found any. A handler that sends in turn does not recurse."""
+        if not self._turn.acquire(False):
+            return False
+        try:
+            count = first = self._queue.poll()
+            while count == self._queue.budget:
+                count = self._queue.poll()
+            return first > 0
+        finally:
+            self._turn.release()
+
+
+class Source:
+    """Something to send from. `Engine.add_source` makes it."""
+
+    def __init__(
+        self,
+        transmit: Transmitter,
+        fd: int | None,
+        chain: int,
+        stalls: Stalls,
+        reaper: Reaper | None,
+    ) -> None:
+        self._transmit = transmit
+        self._chain = chain
+        self._stalls = stalls
+        self._reaper = reaper
+        self._times_stalled = 0
+        self._reap_after_ms = FIRST_REAP_MS
+        self._stopped = False
+        self._bell = Bell()
+        self._await_bell = sleeper(self._bell.fileno())
+        self._await_work = self._await_bell if fd is None else sleeper(self._bell.fileno(), fd)
+
+    def wake(self) -> None:
+        """Has `transmit` called soon, whatever it last returned. Any thread may call this."""
+        self._bell.ring()
+
+    def _run(self) -> None:
+        transmit, chain, reaper = self._transmit, self._chain, self._reaper
+        await_work = self._await_work if reaper is None else self._await_work_reaping
+        bell, full = self._bell.fileno(), int(Transmit.FULL)
+        state = transmit(chain)
+        while not self._stopped:
+            if state == full:
+                state = self._await_room()
+                continue
+            if reaper:
+                reaper.reap()
+            if not state:
+                for descriptor, _ in await_work():
+                    if descriptor == bell:
+                        self._answer_bell()
+            state = transmit(chain)
+
+    def _await_work_reaping(self) -> list[tuple[int, int]]:
+        assert self._reaper
+        self._reap_after_ms = FIRST_REAP_MS
+        while not (ready := self._await_work(self._reap_after_ms)):
+            # Slow down first: a sender that posts from here on sees it, and wakes this thread.
+            self._reap_after_ms = min(self._reap_after_ms * REAP_BACKOFF, LAST_REAP_MS)
+            if self._reaper.reap():
+                self._reap_after_ms = FIRST_REAP_MS
+        return ready
+
+    def _await_room(self) -> int:
+        """Returns the first answer of `transmit` that is not FULL."""
+        self._times_stalled += 1
+        pause_ms = FIRST_PAUSE_MS
+        while True:
+            if self._reaper:
+                self._reaper.reap()
+            # Enlist, then look again: a batch handled in between has either made room or rings.
+            self._stalls.add(self)
+            state = self._transmit(self._chain)
+            if state != Transmit.FULL:
+                self._stalls.discard(self)
+                return state
+            if self._reaper and pause_ms < 1:  # poll(2) cannot sleep this briefly
+                time.sleep(pause_ms / 1000)
+            elif self._await_bell(pause_ms if self._reaper else None):
+                self._answer_bell()
+                pause_ms = FIRST_PAUSE_MS
+            pause_ms = min(2 * pause_ms, LAST_PAUSE_MS)
+
+    def _answer_bell(self) -> None:
+        self._bell.clear()
+        if self._stopped:
+            raise Stopped
+
+    def _restart_timer(self) -> None:
+        if self._reap_after_ms > FIRST_REAP_MS:
+            self._reap_after_ms = FIRST_REAP_MS
+            self.wake()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self.wake()
+
+    def _close(self) -> None:
+        self._bell.close()
