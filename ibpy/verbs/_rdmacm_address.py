@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import struct
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple, Self
 
 from ibpy.verbs._identifiers import Gid
+from ibpy.verbs._shim import ffi, lib
 
 _AF_IB = 27
 _FAMILY = struct.Struct("=H")
@@ -15,6 +17,7 @@ _SCOPE = struct.Struct("=I")
 _IPV4 = struct.Struct("!H4s8x")
 _IPV6 = struct.Struct("!H4x16s")
 _INFINIBAND = struct.Struct("!H4x16sQQ8x")
+_SIZES = {socket.AF_INET: 16, socket.AF_INET6: 28}
 
 
 class IpAddress(NamedTuple):
@@ -65,3 +68,22 @@ class GidAddress(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.gid)
+
+
+def interface_of(address: IpAddress) -> str | None:
+    """The name of the network interface that holds this local address."""
+    head = ffi.new("struct ifaddrs **")
+    if lib.getifaddrs(head):
+        raise OSError(ffi.errno, f"cannot list network interfaces: {os.strerror(ffi.errno)}")
+    try:
+        entry = head[0]
+        while entry:
+            if entry.ifa_addr and (size := _SIZES.get(entry.ifa_addr.sa_family)):
+                held = IpAddress.unpack(bytes(ffi.buffer(entry.ifa_addr, size)))
+                if held.host == address.host:
+                    label = os.fsdecode(ffi.string(entry.ifa_name))
+                    return label.partition(":")[0]  # an alias is eth0:1
+            entry = entry.ifa_next
+        return None
+    finally:
+        lib.freeifaddrs(head[0])

@@ -16,7 +16,7 @@ from ibpy.verbs._rdmacm import Id, PortSpace, require
 from ibpy.verbs._rdmacm_address import IpAddress
 
 if TYPE_CHECKING:
-    from ibpy.verbs import Port  # type: ignore[attr-defined, unused-ignore]
+    from ibpy.verbs._port import Port
 
 _KERNEL_ENOTSUPP = 524
 

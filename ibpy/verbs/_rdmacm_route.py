@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 from ibpy._errors import VerbsError
 from ibpy._text import in_range
+from ibpy.verbs._enums import LinkLayer, Transport
 from ibpy.verbs._identifiers import DEFAULT_PKEY, Gid, GidLike
 from ibpy.verbs._path import Path
 from ibpy.verbs._rdmacm import EventType, Id, NoRoute, Option, PortSpace, require
 from ibpy.verbs._rdmacm_address import GidAddress, IpAddress
 
 if TYPE_CHECKING:
-    from ibpy.verbs import Port  # type: ignore[attr-defined, unused-ignore]
+    from ibpy.verbs._port import Port
 
 # The kernel misses an ARP reply that comes at once, and looks again only when the try is over.
 _ADDRESS_TRIES = (0.02, 0.1, 0.4, 1.0)
@@ -48,7 +49,7 @@ def resolve_route(
     dgid = Gid(destination)
     local: IpAddress | GidAddress | None
     remote: IpAddress | GidAddress
-    if _is_infiniband(port):
+    if is_infiniband(port):
         space = PortSpace.IB
         local = GidAddress(port.select_gid(address=source).gid, pkey)
         remote = GidAddress(dgid, pkey, service_id)
@@ -89,7 +90,7 @@ def source_address(port: Port, *, source: GidLike | None, peer: Gid) -> IpAddres
 
     Only RoCE lists a port's IP addresses among its GIDs. Elsewhere the routing table decides.
     """
-    if port.device.transport.name == "IWARP" or _is_infiniband(port):
+    if port.device.transport is Transport.IWARP or is_infiniband(port):
         return None if source is None else IpAddress(Gid(source).ip)
     entry = port.select_gid(address=source, peer=peer)
     return IpAddress(entry.gid.ip, ifindex=entry.ifindex)
@@ -99,7 +100,7 @@ def route_of(cm_id: Id, port: Port, traffic_class: int = 0) -> Path:
     """The path of a resolved identifier. On iWARP it is made up of the two IP addresses."""
     if path := cm_id.path:
         # On RoCE the kernel keeps a MAC address where the LIDs would be.
-        return path if _is_infiniband(port) else dataclasses.replace(path, dlid=0, slid=0)
+        return path if is_infiniband(port) else dataclasses.replace(path, dlid=0, slid=0)
     return Path(
         dgid=Gid(cm_id.destination.ip),
         sgid=Gid(cm_id.source.ip),
@@ -109,8 +110,8 @@ def route_of(cm_id: Id, port: Port, traffic_class: int = 0) -> Path:
     )
 
 
-def _is_infiniband(port: Port) -> bool:
-    return bool(port.query().link_layer.name == "INFINIBAND")
+def is_infiniband(port: Port) -> bool:
+    return port.query().link_layer is LinkLayer.INFINIBAND
 
 
 def _no_route(code: int, destination: IpAddress | GidAddress) -> NoRoute:

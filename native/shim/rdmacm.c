@@ -1,4 +1,4 @@
-/* What cffi cannot name: the sides of an event's union, and the device behind librdmacm's context. */
+/* What cffi cannot name: the sides of an event's union, and the device behind a context. */
 
 struct rdma_conn_param *shim_event_connection(struct rdma_cm_event *event)
 {

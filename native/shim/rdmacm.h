@@ -1,10 +1,11 @@
 /* librdmacm. Enumerators are fixed by the ABI and live in ibpy/verbs/_rdmacm.py. */
+#include <ifaddrs.h>
 #include <rdma/rdma_cma.h>
 
 enum rdma_cm_event_type { ... };
 enum rdma_port_space { ... };
 
-struct sockaddr { ...; };
+struct sockaddr { unsigned short sa_family; ...; };
 struct sockaddr_storage { ...; };
 
 struct ibv_sa_path_rec {
@@ -63,3 +64,8 @@ struct ibpy_rdmacm {
 struct rdma_conn_param *shim_event_connection(struct rdma_cm_event *);
 struct rdma_ud_param *shim_event_group(struct rdma_cm_event *);
 const char *shim_context_name(struct ibv_context *);
+
+/* libc, to learn which interface holds an address without loading a netlink library. */
+struct ifaddrs { struct ifaddrs *ifa_next; char *ifa_name; struct sockaddr *ifa_addr; ...; };
+int getifaddrs(struct ifaddrs **);
+void freeifaddrs(struct ifaddrs *);

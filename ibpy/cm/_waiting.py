@@ -1,0 +1,253 @@
+"""The one difference between blocking and asyncio callers: how they wait.
+
+Providers are coroutines that await nothing but a `Waiter`. Under `Blocking` they never suspend, so
+`Blocking.run` needs no event loop.
+"""
+
+from __future__ import annotations
+
+import math
+import select
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from ibpy._errors import ClosedError, InvalidArgument, Timeout
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+# Python runs signal handlers only between sleeps, if the signal went to another thread.
+_LONGEST_SLEEP = 0.25
+
+
+class Source(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+ClosableT = TypeVar("ClosableT", bound=Closable)
+
+
+def seconds(timeout: float | None, name: str = "timeout") -> float:
+    """None is for ever."""
+    if timeout is None:
+        return math.inf
+    if math.isnan(timeout):
+        raise InvalidArgument(f"{name} must be a number of seconds or None, not NaN")
+    return max(timeout, 0)
+
+
+def until(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 0), _LONGEST_SLEEP)
+
+
+def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=f"ibpy-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+class Waiter(ABC):
+    """Waits until a deadline. `doing` completes the sentence "timed out while"."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.deadline = time.monotonic() + timeout
+        self._running: futures.Future[Any] | None = None
+
+    @property
+    def remaining(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    def next_step(self) -> None:  # noqa: B027
+        """The peer has done its part so far. A client's deadline does not move for that."""
+
+    async def readable(self, source: Source, doing: str) -> None:
+        if not await self.ready(source, self.deadline):
+            raise self.expired(doing)
+
+    async def ready(self, source: Source, deadline: float, *, write: bool = False) -> bool:
+        while not await self._poll(source.fileno(), write, until(deadline)):
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    async def call(self, doing: str, function: Callable[..., T], *arguments: object) -> T:
+        """Runs what may block in the kernel on a thread, which a timeout leaves behind."""
+        future: futures.Future[T] = futures.Future()
+
+        def work() -> None:
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        spawn("connect", work)
+        self._running = future
+        while not future.done():
+            if not self.remaining:
+                raise self.expired(doing)
+            await self._join(future, until(self.deadline))
+        self._running = None
+        try:
+            return future.result()
+        except Timeout:
+            raise self.expired(doing) from None
+
+    @contextmanager
+    def closing_on_failure(self, resource: ClosableT) -> Iterator[ClosableT]:
+        """A call that was left behind may still use the resource, so it closes after that."""
+        try:
+            yield resource
+        except BaseException:
+            if self._running:
+                self._running.add_done_callback(lambda _: resource.close())
+            else:
+                resource.close()
+            raise
+
+    def expired(self, doing: str) -> Timeout:
+        return Timeout(f"timed out after {self.timeout:g} s while {doing}")
+
+    @abstractmethod
+    async def _poll(self, fd: int, write: bool, timeout: float) -> bool: ...
+
+    @abstractmethod
+    async def _join(self, future: futures.Future[Any], timeout: float) -> None: ...
+
+
+class Blocking(Waiter):
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            coroutine.send(None)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+        raise AssertionError("a provider awaited something other than its waiter")
+
+    async def _poll(self, fd: int, write: bool, timeout: float) -> bool:
+        return bool(_poller(fd, write).poll(timeout * 1000))
+
+    async def _join(self, future: futures.Future[Any], timeout: float) -> None:
+        futures.wait([future], timeout)
+
+
+class Serving(Blocking):
+    """For a listener's handshakes. Each has a thread already, and each step gets the full time."""
+
+    def __init__(self, timeout: float, stop: Source) -> None:
+        super().__init__(timeout)
+        self._stop = stop.fileno()
+
+    def next_step(self) -> None:
+        self.deadline = time.monotonic() + self.timeout
+
+    async def call(self, doing: str, function: Callable[..., T], *arguments: object) -> T:
+        return function(*arguments)
+
+    async def _poll(self, fd: int, write: bool, timeout: float) -> bool:
+        poller = _poller(fd, write)
+        poller.register(self._stop, select.POLLIN)
+        ready = dict(poller.poll(timeout * 1000))
+        if self._stop in ready:
+            raise ClosedError("the listener is closed")
+        return bool(ready)
+
+
+class Asynchronous(Waiter):
+    async def _poll(self, fd: int, write: bool, timeout: float) -> bool:
+        import asyncio
+
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        (loop.add_writer if write else loop.add_reader)(fd, ready.set)
+        try:
+            await _wait_for(ready, timeout)
+        finally:
+            (loop.remove_writer if write else loop.remove_reader)(fd)
+        return ready.is_set()
+
+    async def _join(self, future: futures.Future[Any], timeout: float) -> None:
+        wake, done = _event_for_threads()
+        future.add_done_callback(lambda _: wake())
+        await _wait_for(done, timeout)
+
+
+class Monitor:
+    """Lets threads and tasks wait for the same state. Change that state inside `with monitor:`."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._tasks: set[Callable[[], None]] = set()
+
+    def __enter__(self) -> None:
+        self._changed.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._changed.release()
+
+    def notify(self) -> None:
+        self._changed.notify_all()
+        for wake in self._tasks:
+            wake()
+
+    def wait(self, take: Callable[[], T | None], timeout: float | None) -> T | None:
+        """Returns the first result of `take` that is not None, or None after the timeout."""
+        deadline = time.monotonic() + seconds(timeout)
+        with self:
+            while (taken := take()) is None and time.monotonic() < deadline:
+                self._changed.wait(until(deadline))
+            return taken
+
+    async def wait_async(self, take: Callable[[], T | None], timeout: float | None) -> T | None:
+        """As `wait`. Nothing is awaited after `take`, so a cancelled task loses nothing."""
+        deadline = time.monotonic() + seconds(timeout)
+        wake, changed = _event_for_threads()
+        try:
+            while True:
+                with self:
+                    if (taken := take()) is not None or time.monotonic() >= deadline:
+                        return taken
+                    changed.clear()
+                    self._tasks.add(wake)
+                await _wait_for(changed, until(deadline))
+        finally:
+            with self:
+                self._tasks.discard(wake)
+
+
+def _poller(fd: int, write: bool) -> select.poll:
+    poller = select.poll()
+    poller.register(fd, select.POLLOUT if write else select.POLLIN)
+    return poller
+
+
+def _event_for_threads() -> tuple[Callable[[], None], asyncio.Event]:
+    """An event of the running loop, and a function that sets it from any thread."""
+    import asyncio
+
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody waits
+            loop.call_soon_threadsafe(event.set)
+
+    return wake, event
+
+
+async def _wait_for(event: asyncio.Event, timeout: float) -> None:
+    import asyncio
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()
