@@ -1,0 +1,102 @@
+"""Finds the umad port that a device name means, and opens each just once in a process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import errno
+import os
+import threading
+
+from ibpy import verbs
+from ibpy._errors import ClosedError, InvalidArgument, NoDevice, VerbsError
+from ibpy._text import quoted
+from ibpy.mad._driver import Driver
+from ibpy.mad._port import MadPort
+from ibpy.mad._transport import PortStatus
+from ibpy.mad._umad import SIMULATED_DEVICE, UmadTransport, list_ports
+
+_drivers: dict[str, Driver] = {}
+_lock = threading.Lock()
+
+
+def open(device: str | verbs.Device | verbs.Port | None = None) -> MadPort:
+    """Opens the management side of a port: "mlx5_0", "mlx5_0:1", or an open device or port.
+
+    None means $IBPY_DEVICE, else the first active InfiniBand port.
+
+    Raises:
+        NoDevice: there is no such port.
+        VerbsError: its umad device may not be opened; the message gives the udev rule.
+    """
+    name = find(device).name
+    with _lock:
+        if name in _drivers:
+            with contextlib.suppress(ClosedError):
+                return MadPort(_drivers[name])
+        _drivers[name] = Driver(UmadTransport(name))
+        return MadPort(_drivers[name])
+
+
+def device_name(device: str | verbs.Device | verbs.Port | None) -> str | None:
+    if device is None:
+        return os.environ.get("IBPY_DEVICE", "").strip() or None
+    if isinstance(device, str):
+        return device.strip()
+    if not isinstance(device, verbs.Device | verbs.Port):
+        raise InvalidArgument(f"device must be a name, a Device or a Port, not {quoted(device)}")
+    port = device.port if isinstance(device, verbs.Device) else device
+    return f"{port.device.name}:{port.number}"
+
+
+def find(device: str | verbs.Device | verbs.Port | None) -> PortStatus:
+    name = device_name(device)
+    ports = list_ports()
+    simulated = bool(ports) and ports[0].name.startswith(f"{SIMULATED_DEVICE}:")
+    if name is None or (simulated and device is None):
+        matches = ports
+    else:
+        matches = [port for port in ports if name in (port.name, port.name.partition(":")[0])]
+        if simulated and not matches:
+            matches = [port for port in ports if port.gid.guid == _port_guid(name)]
+    if not matches:
+        wanted = "no InfiniBand port" if name is None else f"no umad port {quoted(name)}"
+        if ports:
+            raise NoDevice(errno.ENODEV, f"{wanted}; there is {', '.join(p.name for p in ports)}")
+        raise NoDevice(errno.ENODEV, f"{wanted}; `ibpy lab run --on ibsim` simulates a subnet")
+    return max(matches, key=lambda port: (port.is_infiniband, port.state == "ACTIVE"))
+
+
+def _port_guid(name: str) -> int | None:
+    """In the ibsim lab a port has one name for verbs and another for umad."""
+    try:
+        with verbs.open(name) as device:
+            return device.port.gids()[0].gid.guid
+    except VerbsError:
+        return None
+
+
+def check_access() -> list[tuple[str, str | None]]:
+    """Each InfiniBand port, with the cause and the fix if its umad device cannot be opened."""
+    findings: list[tuple[str, str | None]] = []
+    for port in list_ports():
+        if port.is_infiniband:
+            try:
+                open(port.name).close()
+            except VerbsError as error:
+                findings.append((port.name, error.strerror))
+            else:
+                findings.append((port.name, None))
+    return findings
+
+
+@atexit.register
+def _stop_threads() -> None:
+    """ibsim frees its port at exit, under any thread that still waits on it."""
+    for driver in _drivers.values():
+        driver.close()
+
+
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)

@@ -1,0 +1,62 @@
+/*
+ * Moves many MADs in one call, so that a busy port gives up the GIL once per batch.
+ *
+ * A batch is a run of struct ib_user_mad. Each one's `length` counts its MAD alone, and the next
+ * one starts at the following multiple of 8 bytes.
+ */
+#include <errno.h>
+
+enum { IBPY_MAD_SIZE = 256, IBPY_UMAD_HEADER = sizeof(struct ib_user_mad) };
+
+static int ibpy_umad_stride(const struct ib_user_mad *entry)
+{
+    return IBPY_UMAD_HEADER + ((entry->length + 7) & ~7u);
+}
+
+/* Returns how many MADs were refused. The `status` of each such entry holds its errno. */
+static int ibpy_umad_send_batch(struct ibpy_umad *umad, int fd, char *batch, int size)
+{
+    int refused = 0;
+
+    for (int at = 0; at < size;) {
+        struct ib_user_mad *entry = (struct ib_user_mad *)(batch + at);
+
+        at += ibpy_umad_stride(entry);
+        errno = 0;
+        if (umad->umad_send(fd, entry->agent_id, entry, entry->length, entry->timeout_ms,
+                            entry->retries) < 0) {
+            entry->status = errno ? errno : EIO;
+            refused++;
+        }
+    }
+    return refused;
+}
+
+/*
+ * Waits for a MAD, then takes all that are there and fit. Returns the bytes filled, or -errno.
+ * After -ENOSPC the first entry's `length` is that of the message, which is still queued.
+ */
+static int ibpy_umad_receive_batch(struct ibpy_umad *umad, int fd, char *batch, int size,
+                                   int timeout_ms)
+{
+    int at = 0;
+
+    while (size - at >= IBPY_UMAD_HEADER + IBPY_MAD_SIZE) {
+        struct ib_user_mad *entry = (struct ib_user_mad *)(batch + at);
+        int room = size - at - IBPY_UMAD_HEADER, length = room;
+
+        errno = 0;
+        int result = umad->umad_poll(fd, at ? 0 : timeout_ms);
+        if (result == -ETIMEDOUT)
+            break;
+        if (result == 0)
+            result = umad->umad_recv(fd, entry, &length, 0);
+        entry->length = length;
+        if (result < 0)
+            return at ? at : -(errno ? errno : EIO);
+        if (length > room)
+            entry->length = room;
+        at += ibpy_umad_stride(entry);
+    }
+    return at;
+}
