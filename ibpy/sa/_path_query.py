@@ -1,0 +1,172 @@
+"""A caller's wishes as the components of a PathRecord, and the SA's record as a `Path`."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from ibpy._errors import InvalidArgument
+from ibpy._text import in_range, parse_int, quoted
+from ibpy.mad._wire import MAD_SIZE, Method
+from ibpy.sa import _messages
+from ibpy.sa._destination import Destination, DestinationLike, parse_destination
+from ibpy.sa._errors import SAError
+from ibpy.sa._layout import fields_of
+from ibpy.sa._records import BEST, EXACTLY, GREATER, LESS, PathRecord
+from ibpy.verbs._identifiers import FULL_MEMBER, Gid, GidLike, parse_pkey
+from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, Path, SLSource
+
+_PORT_SPACES = {"tcp": 0x0106, "udp": 0x0111}
+_LARGEST = {"service_id": 2**64 - 1, "qos_class": 0xFFF, "traffic_class": 0xFF, "sl": 0xF}
+_SELECTABLE: dict[str, tuple[str, Mapping[int, float]]] = {
+    "mtu": ("mtu", MTU_BY_CODE),
+    "rate_gbps": ("rate", GBPS_BY_CODE),
+    "packet_lifetime": ("packet_lifetime", {code: code for code in range(64)}),
+}
+_SELECTOR = re.compile(r"([<>]=?|==?|)\s*(\d{1,6}(?:\.\d{1,6})?)", re.ASCII)
+
+# A request up to the end of its record is one big integer, in which the mask precedes the record.
+_END = _messages.DATA + PathRecord.SIZE
+_PADDING = bytes(MAD_SIZE - _END)
+_PLACES = {
+    name: field._replace(component=field.component << 8 * PathRecord.SIZE)
+    for name, field in fields_of(PathRecord).items()
+    if name not in ("sgid", "pkey")
+}
+_DGID, _DLID = _PLACES["dgid"], _PLACES["dlid"]
+
+
+class PathOptions(TypedDict, total=False):
+    service_id: int | str | None
+    qos_class: int | str | None
+    pkey: int | str | None
+    sgid: GidLike | None
+    traffic_class: int | str | None
+    sl: int | str | None
+    mtu: int | str | None
+    rate_gbps: float | str | None
+    packet_lifetime: int | str | None
+
+
+@dataclass(slots=True)
+class PathQuery:
+    destination: Destination
+    components: dict[str, Any]
+    """Those that the caller chose, as they go on the wire."""
+
+    @classmethod
+    def parse(cls, dest: DestinationLike, options: Mapping[str, Any]) -> PathQuery:
+        components: dict[str, Any] = {}
+        for name, value in options.items():
+            if name not in PathOptions.__optional_keys__:
+                choices = ", ".join(PathOptions.__annotations__)
+                raise TypeError(f"a path has no option {quoted(name)}; there are {choices}")
+            if value is None:
+                continue
+            if largest := _LARGEST.get(name):
+                is_fit = type(value) is int and 0 <= value <= largest
+                components[name] = value if is_fit else parse_int(name, value, 0, largest)
+            elif name in _SELECTABLE:
+                components |= _selection(name, value)
+            else:
+                components[name] = parse_pkey(value) if name == "pkey" else Gid(value)
+        return cls(parse_destination(dest), components)
+
+    def message(self, sgid: Gid, pkey: int, to: Gid | int) -> bytes:
+        """Asks for one reversible path to a GID or a LID, as rdma_cm does."""
+        message = _common_part(sgid, pkey)
+        for name, value in self.components.items():
+            if place := _PLACES.get(name):
+                message |= place.component | value << place.shift
+        if isinstance(to, int):
+            message |= _DLID.component | to << _DLID.shift
+        else:
+            message |= _DGID.component | int.from_bytes(to) << _DGID.shift
+        return message.to_bytes(_END) + _PADDING
+
+    def __str__(self) -> str:
+        wishes = [
+            f"{name} {value:#x}" if name in ("pkey", "service_id") else f"{name} {value}"
+            for name, value in self.components.items()
+            if name in _LARGEST or name in ("pkey", "sgid")
+        ]
+        wishes += [
+            f"the {name} asked for"
+            for name, (field, _) in _SELECTABLE.items()
+            if field in self.components
+        ]
+        return f"{self.destination} with {', '.join(wishes)}" if wishes else str(self.destination)
+
+
+@functools.lru_cache(maxsize=256)
+def _common_part(sgid: Gid, pkey: int) -> int:
+    components = {"sgid": sgid, "pkey": pkey, "reversible": 1, "numb_path": 1}
+    return int.from_bytes(_messages.request(Method.GET, PathRecord, components)[:_END])
+
+
+def service_id(port: int, protocol: Literal["tcp", "udp"] = "tcp") -> int:
+    """The service ID under which rdma_cm asks for a path to this port number."""
+    if protocol not in _PORT_SPACES:
+        raise InvalidArgument(f'protocol must be "tcp" or "udp", not {quoted(protocol)}')
+    return _PORT_SPACES[protocol] << 16 | in_range("port", port, 0, 0xFFFF)
+
+
+def _selection(name: str, wish: object) -> dict[str, int]:
+    """Reads 2048, ">1024", "<=2048" or "best". The SA compares only strictly."""
+    field, values = _SELECTABLE[name]
+    text = str(wish).strip().lower()
+    codes = sorted(values, key=values.__getitem__)
+    if text == "best":
+        return {f"{field}_selector": BEST, field: codes[0]}
+    match = _SELECTOR.fullmatch(text)
+    rank = next((i for i, c in enumerate(codes) if match and values[c] == float(match[2])), None)
+    if not match or rank is None:
+        known = (
+            "0 to 63" if field == "packet_lifetime" else ", ".join(f"{values[c]:g}" for c in codes)
+        )
+        raise InvalidArgument(
+            f'{name} must be "best", or one of {known} after an optional <, <=, >= or >, '
+            f"not {quoted(wish)}"
+        )
+    comparison = match[1]
+    rank += {">=": -1, "<=": 1}.get(comparison, 0)
+    if not 0 <= rank < len(codes):  # every value meets it
+        return {}
+    selector = {">": GREATER, "<": LESS}.get(comparison[:1], EXACTLY)
+    return {f"{field}_selector": selector, field: codes[rank]}
+
+
+# Every look-up ends here, so this reads the record and fills the Path directly. The width of
+# each field on the wire keeps it in the range that the constructor would check.
+_RECORD = struct.Struct(f">{_messages.DATA}x8x16s16sHHIBxHHBBB")
+_set = object.__setattr__
+
+
+def decode_path(reply: bytes, sl_source: SLSource) -> Path:
+    _messages.check(reply, PathRecord, "a path query")
+    dgid, sgid, dlid, slid, flow_and_hops, traffic_class, pkey, qos_and_sl, mtu, rate, lifetime = (
+        _RECORD.unpack_from(reply)
+    )
+    if mtu & 0x3F not in MTU_BY_CODE or not pkey & ~FULL_MEMBER or not dlid:
+        raise SAError(
+            f"the SA gave an unusable path: MTU code {mtu & 0x3F}, P_Key {pkey:#06x}, LID {dlid}"
+        )
+    path = object.__new__(Path)
+    _set(path, "dgid", bytes.__new__(Gid, dgid))
+    _set(path, "sgid", bytes.__new__(Gid, sgid))
+    _set(path, "dlid", dlid)
+    _set(path, "slid", slid)
+    _set(path, "sl", qos_and_sl & 0xF)
+    _set(path, "sl_source", sl_source)
+    _set(path, "mtu", MTU_BY_CODE[mtu & 0x3F])
+    _set(path, "pkey", pkey)
+    _set(path, "rate_gbps", GBPS_BY_CODE.get(rate & 0x3F))
+    _set(path, "packet_lifetime", lifetime & 0x3F)
+    _set(path, "traffic_class", traffic_class)
+    _set(path, "flow_label", flow_and_hops >> 8 & 0xFFFFF)
+    _set(path, "hop_limit", flow_and_hops & 0xFF)
+    return path

@@ -1,0 +1,173 @@
+"""Decides when each SA query is sent, and sent again. It takes replies and the time, and no more.
+
+Identical queries are one query with several waiters. At most `cap` are active, and the others wait
+their turn. An active one is either on the wire or resting before its next attempt. Each waiter has
+a deadline of its own, and a query is tried for as long as somebody waits for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ibpy._errors import QueueFull
+from ibpy.mad._futures import Sink
+from ibpy.mad._wire import Method
+from ibpy.sa._errors import BUSY
+
+DEFAULT_CAP = 64
+MAX_QUERIES = 100_000
+
+SHORTEST_WAIT, LONGEST_WAIT = 0.05, 1.0
+"""Seconds. An attempt waits four usual round trips, and half as long again with each retry."""
+TABLE_WAIT = 1.0
+"""More for a table, which the kernel shows only when it is whole."""
+SHORTEST_REST, LONGEST_REST = 0.02, 1.0
+"""Seconds between a BUSY, or a send that failed, and the next attempt. It doubles each time."""
+_SWEEP_GAP = 0.02
+_GET_TABLE = int(Method.GET_TABLE)
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    sink: Sink
+    decode: Callable[[bytes, bool], object]
+    """Turns the reply, and whether it came by RMPP, into the result."""
+    deadline: float
+    owner: object = None
+    redirects: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Query:
+    message: bytes
+    tid: int
+    waiters: list[Waiter]
+    is_table: bool
+    attempts: int = 0
+    rests: int = 0
+    trouble: str = "did not answer"
+    outdated: bool = False
+    """The subnet has changed since the attempt that is on the wire was sent."""
+
+
+class Scheduler:
+    """The driver sends what `take` gives it, and reports each attempt's end exactly once."""
+
+    def __init__(self, jitter: random.Random | None = None) -> None:
+        self.cap = DEFAULT_CAP
+        self.deadline = math.inf
+        """`expire` has nothing to do before this time."""
+        self._jitter = jitter or random.Random()
+        self._tids = itertools.count(1)
+        self._round_trip = SHORTEST_WAIT / 2
+        self._queries: dict[bytes, Query] = {}
+        self._waiting: deque[Query] = deque()
+        self._on_wire: set[Query] = set()
+        self._resting: dict[Query, float] = {}
+
+    def submit(self, message: bytes, waiter: Waiter) -> None:
+        if query := self._queries.get(message):
+            query.waiters.append(waiter)
+        elif len(self._queries) >= MAX_QUERIES:
+            raise QueueFull(f"{MAX_QUERIES} SA queries are waiting on this port, the limit")
+        else:
+            self._queries[message] = query = Query(
+                message, next(self._tids), [waiter], message[3] == _GET_TABLE
+            )
+            self._waiting.append(query)
+        if waiter.deadline < self.deadline:
+            self.deadline = waiter.deadline
+
+    def take(self) -> list[tuple[Query, float]]:
+        """The queries to send now, each with how long to wait for its reply."""
+        turns = []
+        room = self.cap - len(self._on_wire) - len(self._resting)
+        usual = min(max(4 * self._round_trip, SHORTEST_WAIT), LONGEST_WAIT)
+        while room > 0 and self._waiting:
+            query = self._waiting.popleft()
+            while query.waiters and query.waiters[-1].sink.cancelled():
+                query.waiters.pop()
+            if not query.waiters:
+                del self._queries[query.message]
+                continue
+            if query.outdated:  # A new ID, so that no earlier attempt's reply counts.
+                query.outdated, query.tid = False, next(self._tids)
+            wait = _longer_wait(usual, query) if query.attempts or query.is_table else usual
+            query.attempts += 1
+            room -= 1
+            self._on_wire.add(query)
+            turns.append((query, wait * (0.75 + self._jitter.random() / 2)))
+        return turns
+
+    def answered(self, query: Query, status: int, round_trip: float, now: float) -> list[Waiter]:
+        """Returns the waiters for whom the reply is final."""
+        self._on_wire.remove(query)
+        if not query.is_table:
+            self._round_trip += (round_trip - self._round_trip) / 8
+        if status & BUSY:
+            self._rest(query, "stayed busy", now)
+        elif query.outdated:
+            self._waiting.appendleft(query)
+        else:
+            del self._queries[query.message]
+            return query.waiters
+        return []
+
+    def lost(self, query: Query) -> None:
+        self._on_wire.remove(query)
+        self._waiting.appendleft(query)
+
+    def failed(self, query: Query, trouble: str, now: float) -> None:
+        """The attempt ended before its time, so sending the next one at once would spin."""
+        self._on_wire.remove(query)
+        self._rest(query, trouble, now)
+
+    def abandon(self, query: Query) -> list[Waiter]:
+        """The attempt ended in a way that trying again cannot mend."""
+        self._on_wire.remove(query)
+        del self._queries[query.message]
+        return query.waiters
+
+    def subnet_changed(self) -> None:
+        for query in self._on_wire:
+            query.outdated = True
+        self._waiting.extendleft(self._resting)
+        self._resting.clear()
+
+    def withdraw(self, is_gone: Callable[[Waiter], bool]) -> list[tuple[Waiter, str]]:
+        """Takes waiters off their queries. Each comes with what held its query up."""
+        gone = []
+        for query in self._queries.values():
+            if leaving := [waiter for waiter in query.waiters if is_gone(waiter)]:
+                query.waiters = [waiter for waiter in query.waiters if not is_gone(waiter)]
+                trouble = query.trouble if query.attempts else "had too many queries to answer"
+                gone += [(waiter, trouble) for waiter in leaving]
+        return gone
+
+    def expire(self, now: float) -> list[tuple[Waiter, str]]:
+        """Ends the rests that are over, and withdraws the waiters whose time is up."""
+        for query in [query for query, until in self._resting.items() if now >= until]:
+            del self._resting[query]
+            self._waiting.appendleft(query)
+        late = self.withdraw(lambda waiter: now >= waiter.deadline)
+        deadlines = (w.deadline for query in self._queries.values() for w in query.waiters)
+        soonest = min(itertools.chain(deadlines, self._resting.values()), default=math.inf)
+        self.deadline = max(soonest, now + _SWEEP_GAP)
+        return late
+
+    def _rest(self, query: Query, trouble: str, now: float) -> None:
+        longest = min(SHORTEST_REST * 2 ** min(query.rests, 10), LONGEST_REST)
+        query.rests += 1
+        query.trouble = trouble
+        self._resting[query] = until = now + self._jitter.uniform(longest / 2, longest)
+        self.deadline = min(self.deadline, until)
+
+
+def _longer_wait(usual: float, query: Query) -> float:
+    wait = min(usual * 1.5 ** min(query.attempts, 10), LONGEST_WAIT)
+    return wait + TABLE_WAIT * min(query.attempts + 1, 4) if query.is_table else wait

@@ -1,0 +1,118 @@
+"""Notices changes of a port: from verbs events where there is a verbs device, and by looking."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from ibpy import verbs
+from ibpy._errors import ClosedError, Error
+from ibpy.mad import MadPort
+from ibpy.mad._futures import settle, settled
+
+INTERVAL = 0.5
+"""Seconds between looks at the port."""
+_SHORTEST_INTERVAL = 0.02
+
+_log = logging.getLogger("ibpy.sa")
+
+
+class Watcher:
+    """Calls `on_change` on a thread of its own, with `status` already up to date."""
+
+    def __init__(self, port: MadPort, on_change: Callable[[], object]) -> None:
+        self.status = port.status()
+        self.grh_required = False
+        self._port = port
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._askers: list[Future[None]] = []
+        self._closed = False
+        self._resources = contextlib.ExitStack()
+        self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._resources.callback(os.close, self._wake)
+        self._poller = select.poll()
+        self._poller.register(self._wake, select.POLLIN)
+        self._events = self._open_events()
+        self.thread = threading.Thread(target=self._run, name=f"ibpy-sa-{port.name}", daemon=True)
+
+    def look(self) -> Future[None]:
+        """Asks for a look at the port now. The future is done after it."""
+        with self._lock:
+            if self._closed:
+                return settled(None)
+            if not self._askers:
+                self._askers.append(Future())
+                os.eventfd_write(self._wake, 1)
+            return self._askers[0]
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                os.eventfd_write(self._wake, 1)
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
+
+    def _open_events(self) -> tuple[verbs.EventStream, int] | None:
+        guids = self.status.node_guid, self.status.gid.guid
+        number = self._port.name.rpartition(":")[2]
+        with contextlib.suppress(Error):
+            for info in verbs.devices():
+                if info.guid in guids:
+                    device = self._resources.enter_context(verbs.open(f"{info.name}:{number}"))
+                    events = self._resources.enter_context(device.events())
+                    self.grh_required = device.port.query().grh_required
+                    self._poller.register(events.fileno(), select.POLLIN)
+                    return events, int(number)
+        return None
+
+    def _run(self) -> None:
+        with self._resources:
+            while not self._closed:
+                self._poller.poll(INTERVAL * 1000)
+                with self._lock:
+                    askers, self._askers = self._askers, []
+                    with contextlib.suppress(BlockingIOError):
+                        os.eventfd_read(self._wake)
+                if not self._closed:
+                    self._check()
+                for asker in askers:
+                    settle(asker, None)
+                if not self._closed:
+                    time.sleep(_SHORTEST_INTERVAL)
+        for asker in self._askers:
+            settle(asker, None)
+
+    def _check(self) -> None:
+        had_event = self._take_port_events()
+        before = self.status
+        try:
+            self.status = self._port.status()
+        except ClosedError:
+            with self._lock:
+                self._closed = True
+            return
+        except Error as error:
+            _log.debug("cannot read the state of %s: %s", self._port.name, error)
+        if had_event or self.status != before:
+            self._on_change()
+
+    def _take_port_events(self) -> bool:
+        """Some change nothing that a look would show: an SM that restarted asks to re-register."""
+        if not self._events:
+            return False
+        events, number = self._events
+        descriptor = events.fileno()
+        try:
+            return number in [event.port for event in iter(events.poll, None)]
+        except Error:  # the device is gone
+            self._poller.unregister(descriptor)
+            self._events = None
+            return True
