@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # A newer compiler's new warning should stop our CI, not a user's install.
 WARNINGS = ["-Wall", "-Wextra"] + (["-Werror"] if os.environ.get("IBPY_WERROR") else [])
-MODULES = {"ring": "ibpy.verbs._ring", "packet": "ibpy.ipoib._packet"}
+FLAGS = ["-std=gnu11", "-O3", "-fvisibility=hidden", *WARNINGS]
+MODULES = {"ring": "ibpy.verbs._ring", "packet": "ibpy.ipoib._packet", "load": "ibpy.bench._load"}
+SOFT_DEVICE = "libibpy-soft"
 
 
 def files(pattern: str) -> list[str]:
@@ -22,12 +25,43 @@ def python_extension(folder: str, module: str) -> Extension:
         include_dirs=["native"],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
-        extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden", *WARNINGS],
+        extra_compile_args=FLAGS,
     )
 
 
+def soft_device() -> Extension:
+    """A plain shared library that can stand in for libibverbs, or be loaded beside it."""
+    return Extension(
+        f"ibpy.verbs.{SOFT_DEVICE}",
+        sources=files("soft/*.c"),
+        depends=files("soft/*.h") + files("soft/*.map"),
+        extra_compile_args=[*FLAGS, "-pthread", "-flto", "-fno-semantic-interposition"],
+        extra_link_args=[
+            "-pthread",
+            "-flto=auto",
+            f"-Wl,-soname,{SOFT_DEVICE}.so",
+            "-Wl,--version-script=native/soft/libibverbs.map",
+            "-Wl,-Bsymbolic",  # its calls to its own verbs must not reach the real library's
+            "-Wl,-z,nodelete",  # it leaves signal and fork handlers behind
+            "-Wl,-z,defs",
+        ],
+    )
+
+
+class BuildExtensions(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """The embedded device is no Python module, so its name has no ABI tag."""
+        if fullname.endswith(SOFT_DEVICE):
+            return f"{Path(*fullname.split('.'))}.so"
+        return super().get_ext_filename(fullname)
+
+
 setup(
-    ext_modules=[python_extension(*item) for item in MODULES.items() if files(f"{item[0]}/*.c")],
+    ext_modules=[
+        *(python_extension(*item) for item in MODULES.items() if files(f"{item[0]}/*.c")),
+        soft_device(),
+    ],
+    cmdclass={"build_ext": BuildExtensions},
     cffi_modules=["native/shim/build.py:ffi"],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,0 +1,210 @@
+/* Listing, opening and closing devices. A device is one port of the fabric. */
+#include "objects.h"
+
+#include <endian.h>
+#include <stdio.h>
+
+static void release_device(struct ibv_device *ibv)
+{
+    struct device *device = (struct device *)ibv;
+    if (atomic_fetch_sub(&device->references, 1) == 1)
+        free(device);
+}
+
+static struct ibv_device *new_device(const char *path, unsigned port, uint64_t guid, int number)
+{
+    struct device *device = calloc(1, sizeof *device);
+    if (!device)
+        return NULL;
+    device->references = 1;
+    device->port = port;
+    device->guid = guid;
+    device->ibv.node_type = IBV_NODE_CA;
+    device->ibv.transport_type = IBV_TRANSPORT_IB;
+    snprintf(device->fabric_path, sizeof device->fabric_path, "%s", path);
+    snprintf(device->ibv.name, sizeof device->ibv.name, "soft%d", number);
+    snprintf(device->ibv.dev_name, sizeof device->ibv.dev_name, "soft%d", number);
+    return &device->ibv;
+}
+
+void ibv_free_device_list(struct ibv_device **list)
+{
+    for (struct ibv_device **device = list; *device; device++)
+        release_device(*device);
+    free(list);
+}
+
+static struct ibv_device **list_devices(struct fabric *fabric, const char *path, int *count)
+{
+    const char *host = getenv("SIM_HOST");
+    if (!host || !*host)
+        host = fabric->shared->default_host;
+    struct ibv_device **list = calloc(fabric->shared->port_count + 1, sizeof *list);
+    for (unsigned port = 0; list && port < fabric->shared->port_count; port++) {
+        struct port_settings settings;
+        port_read(fabric, port, &settings);
+        if (*settings.host && strncmp(settings.host, host, HOST_NAME))
+            continue;
+        if (!(list[*count] = new_device(path, port, settings.guid, *count))) {
+            ibv_free_device_list(list);
+            return NULL;
+        }
+        ++*count;
+    }
+    return list;
+}
+
+static const char *explain(int error)
+{
+    switch (error) {
+    case EACCES:
+        return "it must be a directory of this user's, with mode 0700";
+    case EPROTO:
+        return "it was not made by this version of ibpy; end the programs that use it";
+    default:
+        return strerror(error);
+    }
+}
+
+struct ibv_device **ibv_get_device_list(int *num_devices)
+{
+    char path[PATH_MAX];
+    struct fabric fabric;
+    struct ibv_device **list = NULL;
+    int count = 0, error = fabric_locate(path);
+    if (error || (error = fabric_attach(&fabric, path))) {
+        fprintf(stderr, "ibpy-soft: cannot use the fabric %s: %s\n", path, explain(error));
+    } else {
+        list = list_devices(&fabric, path, &count);
+        fabric_detach(&fabric);
+    }
+    if (num_devices)
+        *num_devices = list ? count : 0;
+    return list ? list : refuse(error ? error : ENOMEM);
+}
+
+const char *ibv_get_device_name(struct ibv_device *device)
+{
+    return device->name;
+}
+
+__be64 ibv_get_device_guid(struct ibv_device *device)
+{
+    return htobe64(((struct device *)device)->guid);
+}
+
+/* This is the kernel's index, and the kernel does not know the device. */
+int ibv_get_device_index(UNUSED struct ibv_device *device)
+{
+    return -1;
+}
+
+static void read_settings(struct context *context)
+{
+    uint32_t serial = context->settings.impairment.serial;
+    context->settings_version =
+        port_read(&context->node->fabric, context->port, &context->settings);
+    if (context->settings.impairment.serial != serial)
+        context->random = context->settings.impairment.seed;
+}
+
+/* Takes over what a controller has changed, and tells the program. */
+void context_refresh(struct context *context)
+{
+    if (context->failed || atomic_load(&context->shared_port->version) == context->settings_version)
+        return;
+    uint32_t seen = context->settings.event_count;
+    read_settings(context);
+    uint32_t total = context->settings.event_count;
+    for (uint32_t i = total - MIN(total - seen, EVENT_LOG); i != total; i++) {
+        enum ibv_event_type type = context->settings.events[i % EVENT_LOG];
+        raise_event(context, NULL, type);
+        context->failed |= type == IBV_EVENT_DEVICE_FATAL;
+    }
+    if (!context->failed)
+        return;
+    context->settings.active = false;
+    LIST_EACH (qp, &context->qps, struct qp, entry)
+        qp_enter_error(qp);
+}
+
+static int plug_in(struct context *context)
+{
+    LOCKED struct node *node = node_lock(context->node);
+    if (context->port >= node->fabric.shared->port_count)
+        return ENODEV;
+    context->shared_port = &node->fabric.shared->ports[context->port];
+    context->counters = &node->fabric.shared->counters[context->port][node->slot];
+    read_settings(context);
+    if (context->settings.failed)
+        return EIO;
+    int error = port_counters_open(&node->fabric, context->port, node->slot);
+    if (error || (error = event_queue_open(&context->async)))
+        return error;
+    list_init(&context->qps);
+    list_init(&context->cqs);
+    list_append(&node->contexts, &context->entry);
+    return 0;
+}
+
+static void install_verbs(struct context *context, struct ibv_device *device)
+{
+    struct verbs_context *verbs = &context->verbs;
+    verbs->sz = sizeof *verbs;
+    verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+    verbs->context.device = device;
+    verbs->context.cmd_fd = -1;
+    verbs->context.async_fd = context->async.fd;
+    verbs->context.num_comp_vectors = COMP_VECTORS;
+    pthread_mutex_init(&verbs->context.mutex, NULL);
+    query_install(verbs);
+    window_install(verbs);
+    cq_install(verbs);
+    cq_install_extended(verbs);
+    receive_install(verbs);
+    qp_install(verbs);
+    post_install(verbs);
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *ibv)
+{
+    struct device *device = (struct device *)ibv;
+    struct context *context = calloc(1, sizeof *context);
+    if (!context)
+        return NULL;
+    context->port = device->port;
+    context->node = node_join(device->fabric_path);
+    int error = context->node ? plug_in(context) : errno;
+    if (error) {
+        if (context->node)
+            node_leave(context->node);
+        free(context);
+        return refuse(error);
+    }
+    atomic_fetch_add(&device->references, 1);
+    install_verbs(context, ibv);
+    return &context->verbs.context;
+}
+
+/* As with the kernel's devices, objects that are left stop working and their memory is lost. */
+int ibv_close_device(struct ibv_context *ibv)
+{
+    struct context *context = context_of(ibv);
+    struct node *node = enter_even_if_failed(ibv);
+    if (!node)
+        return -1;
+    LIST_EACH (qp, &context->qps, struct qp, entry) {
+        multicast_detach_all(qp);
+        qp_retire(qp);
+    }
+    LIST_EACH (cq, &context->cqs, struct cq, entry)
+        cq_disarm(cq);
+    list_remove(&context->entry);
+    event_queue_close(node, &context->async);
+    node_unlock(node);
+
+    node_leave(node);
+    release_device(ibv->device);
+    free(context);
+    return 0;
+}

@@ -1,0 +1,198 @@
+/* A fabric is a directory that one user owns. Its file "fabric", laid out below, is mapped by
+ * every process on it; each process (a node) adds a file of lanes (see link.c).
+ *
+ * Any process may be killed between any two instructions. So nothing here is guarded by a lock in
+ * memory: every field is valid after each single store, and the locks are the kernel's.
+ *   - A shared flock on the directory: the fabric is in use.
+ *   - An exclusive flock on the file: a controller is changing a port.
+ *   - An open-file-description lock on byte N of the file: the node in slot N is alive.
+ */
+#pragma once
+
+#include "base.h"
+
+#include <limits.h>
+
+enum {
+    SLOTS = 256,
+    FIRST_SLOT = 1,  /* A slot is the top byte of a QP number, and QPs 0, 1 and */
+    LAST_SLOT = 254, /* 0xffffff are special. */
+    SLOT_WORDS = SLOTS / 64,
+    MAX_PORTS = 256,
+    GID_TABLE = 8,
+    PKEY_TABLE = 64,
+    HOST_NAME = 64,
+    EVENT_LOG = 64,
+    GROUP_BUCKETS = 256,
+    SERVICE_LEVELS = 16,
+};
+
+/* What happens to the packets that a port sends. Chances are from 0 to 1. */
+struct impairment {
+    double drop, duplicate, reorder;
+    uint64_t seed;
+    uint32_t delay_us;
+    uint32_t serial; /* Changes when the random sequence is to start again. */
+    bool enabled;
+    bool reliable; /* RC packets suffer too. */
+};
+
+/* Mirrored in ibpy/lab/soft/_native.py, like struct impairment. */
+struct port_settings {
+    char host[HOST_NAME]; /* If set, only processes of this simulated host see the port. */
+    union ibv_gid gids[GID_TABLE];
+    uint64_t guid;
+    uint16_t pkeys[PKEY_TABLE];
+    uint16_t lid, sm_lid, mtu;
+    uint8_t sm_sl;
+    bool infiniband, active, failed;
+    struct impairment impairment;
+    uint32_t event_count;
+    uint8_t events[EVENT_LOG]; /* The latest ones, as a ring of enum ibv_event_type. */
+};
+
+enum trigger_kind { TRIGGER_SEND, TRIGGER_RECEIVE, TRIGGER_REGISTRATION, TRIGGER_KINDS };
+
+/* Makes `count` operations fail with `code`, after some have been let through. */
+struct trigger {
+    _Atomic uint32_t code, qp_num;
+    _Atomic int64_t count, remaining;
+};
+
+struct shared_port {
+    /* A controller fills the copy that is not current, then steps the version. */
+    _Alignas(CACHE_LINE) _Atomic uint32_t version;
+    struct port_settings settings[2];
+    struct trigger triggers[TRIGGER_KINDS];
+    _Atomic uint64_t visitors[SLOT_WORDS]; /* The slots that hold counters for this port. */
+};
+
+#define COUNTERS(X)                                                                                \
+    X(cq_polls)                                                                                    \
+    X(cq_empty_polls)                                                                              \
+    X(cq_arms)                                                                                     \
+    X(cq_events)                                                                                   \
+    X(cq_overruns)                                                                                 \
+    X(completions)                                                                                 \
+    X(failed_completions)                                                                          \
+    X(rnr_naks)                                                                                    \
+    X(sequence_naks)                                                                               \
+    X(ack_timeouts)                                                                                \
+    X(dropped_port_down)                                                                           \
+    X(dropped_no_destination)                                                                      \
+    X(dropped_stalled)                                                                             \
+    X(dropped_qp_state)                                                                            \
+    X(dropped_bad_address)                                                                         \
+    X(dropped_bad_pkey)                                                                            \
+    X(dropped_bad_qkey)                                                                            \
+    X(dropped_bad_request)                                                                         \
+    X(dropped_too_long)                                                                            \
+    X(dropped_out_of_sequence)                                                                     \
+    X(dropped_no_receive)                                                                          \
+    X(dropped_by_fault)                                                                            \
+    X(duplicated_by_fault)                                                                         \
+    X(reordered_by_fault)                                                                          \
+    X(delayed_by_fault)
+
+enum counter {
+#define X(name) COUNT_##name,
+    COUNTERS(X)
+#undef X
+        COUNTER_KINDS
+};
+
+struct traffic {
+    _Atomic uint64_t packets, bytes;
+};
+
+/* What one slot has counted on one port. A slot's next owner counts on from there. */
+struct counters {
+    _Alignas(CACHE_LINE) _Atomic uint64_t events[COUNTER_KINDS];
+    struct traffic sent[SERVICE_LEVELS], received[SERVICE_LEVELS];
+};
+
+enum attention {
+    AWAKE,   /* The engine thread will look at the mailbox before it sleeps. */
+    NAPPING, /* The program is polling. Wake the engine only for what polls do not wait for. */
+    ASLEEP,
+};
+
+struct mailbox {
+    _Alignas(CACHE_LINE) _Atomic uint64_t callers[SLOT_WORDS]; /* Whose lanes have news. */
+    _Atomic uint32_t attention;                                /* A futex. */
+};
+
+struct shared_fabric {
+    uint64_t magic;
+    uint32_t port_count;
+    char default_host[HOST_NAME];
+    _Atomic uint32_t revision; /* Steps whenever nodes should read the rest again. */
+    _Atomic uint32_t capture;  /* Odd while packets are to be appended to capture_path. */
+    char capture_path[PATH_MAX];
+    _Atomic uint32_t generations[SLOTS]; /* Odd while the slot is taken. */
+    struct mailbox mailboxes[SLOTS];
+    uint16_t last_qp[SLOTS]; /* So that a program gets new QP numbers when it restarts. */
+    _Atomic uint64_t listeners[GROUP_BUCKETS][SLOT_WORDS]; /* Slots, by hash of the MGID. */
+    struct shared_port ports[MAX_PORTS];
+    struct counters counters[MAX_PORTS][SLOTS]; /* Sparse. */
+};
+
+/* One process's hold on a fabric. */
+struct fabric {
+    struct shared_fabric *shared;
+    int directory, file;
+};
+
+static inline void slot_set_add(_Atomic uint64_t *set, unsigned slot)
+{
+    atomic_fetch_or(&set[slot / 64], UINT64_C(1) << slot % 64);
+}
+
+static inline void slot_set_remove(_Atomic uint64_t *set, unsigned slot)
+{
+    atomic_fetch_and(&set[slot / 64], ~(UINT64_C(1) << slot % 64));
+}
+
+static inline bool slot_set_has(_Atomic uint64_t *set, unsigned slot)
+{
+    return LOAD(set[slot / 64]) >> slot % 64 & 1;
+}
+
+/* Removes the lowest slot from a private set and returns it, or 0 if the set is empty. */
+static inline unsigned slot_set_pop(uint64_t *set)
+{
+    for (unsigned word = 0; word < SLOT_WORDS; word++)
+        if (set[word]) {
+            unsigned bit = __builtin_ctzll(set[word]);
+            set[word] &= set[word] - 1;
+            return word * 64 + bit;
+        }
+    return 0;
+}
+
+/* Functions that return int give 0 or an errno, unless they say otherwise. */
+
+/* fabric.c */
+int fabric_home(char path[PATH_MAX]);
+int fabric_locate(char path[PATH_MAX]);
+int fabric_create(const char *path, const struct port_settings *ports, unsigned count,
+                  const char *default_host);
+int fabric_attach(struct fabric *fabric, const char *path);
+void fabric_close_files(struct fabric *fabric);
+void fabric_detach(struct fabric *fabric);
+
+/* port.c */
+void port_defaults(unsigned index, struct port_settings *settings);
+uint32_t port_read(struct fabric *fabric, unsigned port, struct port_settings *settings);
+void port_write(struct fabric *fabric, unsigned port, const struct port_settings *settings);
+int port_counters_open(struct fabric *fabric, unsigned port, unsigned slot);
+void port_counters_sum(struct fabric *fabric, unsigned port, struct counters *sum);
+
+/* slot.c */
+int slot_claim(struct fabric *fabric, unsigned *slot);
+int slot_open_lanes(struct fabric *fabric, unsigned slot, int flags); /* Like open. */
+void slot_publish(struct fabric *fabric, unsigned slot);
+void slot_vacate(struct fabric *fabric, unsigned slot);
+bool slot_reap_if_dead(struct fabric *fabric, unsigned slot);
+void slot_wake(struct fabric *fabric, unsigned slot);
+void slots_announce_change(struct fabric *fabric);

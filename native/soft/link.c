@@ -1,0 +1,328 @@
+/* Lanes: lossless rings of packets with one writer and one reader.
+ *
+ * A node's file holds a lane for every slot that might send to it, and takes memory only for those
+ * that do. A lane's whole state is its two positions, so it outlives a writer killed at any point,
+ * and the slot's next owner carries on from there. A reader never waits for anything, so two full
+ * lanes cannot block each other.
+ */
+#include "objects.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define WATCH_INTERVAL (50 * MILLISECOND)
+
+enum {
+    LARGEST_PAGE = 64 * 1024,
+    /* How much is written or read before the other side hears of it, so that both can work. */
+    BURST_BYTES = LANE_BYTES / 4,
+    BURST_PACKETS = 64,
+    /* Datagrams wait two seconds for a reader that has stopped, like a switch's queue lifetime. */
+    WATCHES_UNTIL_STALLED = 40,
+};
+
+struct lane {
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t written;
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t read;
+    _Atomic bool writer_waits;
+    _Alignas(2 * CACHE_LINE) uint8_t bytes[LANE_BYTES];
+};
+
+#define LANE_STRIDE ROUND_UP(sizeof(struct lane), LARGEST_PAGE)
+
+static size_t footprint(size_t length)
+{
+    return ROUND_UP(sizeof(struct packet) + length, CACHE_LINE);
+}
+
+static struct packet *packet_at(struct lane *lane, uint64_t position)
+{
+    return (struct packet *)&lane->bytes[position % LANE_BYTES];
+}
+
+static void *map_lanes(int file, off_t offset, size_t length)
+{
+    void *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
+    if (memory == MAP_FAILED)
+        return NULL;
+    madvise(memory, length, MADV_DONTFORK);
+    return memory;
+}
+
+static struct lane *own_lane(struct node *node, unsigned writer)
+{
+    return (struct lane *)((char *)node->lanes + writer * LANE_STRIDE);
+}
+
+static void disconnect(struct link *link)
+{
+    if (link->out)
+        munmap(link->out, sizeof *link->out);
+    link->out = NULL;
+    link->stalled_watches = 0;
+}
+
+static int connect_lane(struct node *node, struct link *link)
+{
+    int file = slot_open_lanes(&node->fabric, link->slot, 0);
+    if (file < 0)
+        return errno;
+    off_t offset = node->slot * LANE_STRIDE;
+    int error;
+    while ((error = posix_fallocate(file, offset, sizeof *link->out)) == EINTR)
+        continue;
+    if (!error && !(link->out = map_lanes(file, offset, sizeof *link->out)))
+        error = errno;
+    close(file);
+    if (error)
+        return error;
+    link->written = link->published = link->write_limit = atomic_load(&link->out->written);
+    if (link->slot == node->slot)
+        link->in = own_lane(node, node->slot);
+    return 0;
+}
+
+static void make_runnable(struct node *node, struct link *link)
+{
+    list_append(&node->runnable, &link->runnable);
+}
+
+/* Follows the slot from one owner to the next. */
+bool link_is_open(struct node *node, struct link *link)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    uint32_t generation = atomic_load(&node->fabric.shared->generations[link->slot]);
+    if (generation == link->generation)
+        return link->out;
+    disconnect(link);
+    if (!list_empty(&link->waiting))
+        make_runnable(node, link);
+    int error = generation % 2 ? connect_lane(node, link) : 0;
+    if (!error)
+        link->generation = generation;
+    else if (error != ENOENT && !atomic_flag_test_and_set(&warned))
+        fprintf(stderr, "ibpy-soft: packets are being lost: cannot add a lane in %s: %s\n",
+                node->path, strerror(error));
+    return link->out;
+}
+
+bool link_peer_is_gone(struct node *node, struct link *link)
+{
+    if (link->out && link->slot != node->slot)
+        slot_reap_if_dead(&node->fabric, link->slot);
+    return !link_is_open(node, link);
+}
+
+bool link_is_unread(const struct link *link, uint64_t position)
+{
+    return link->out && atomic_load(&link->out->read) < MIN(position, link->written);
+}
+
+bool link_is_stalled(const struct link *link)
+{
+    return link->stalled_watches >= WATCHES_UNTIL_STALLED;
+}
+
+static void watch_full_lane(struct node *node, struct timer *timer)
+{
+    struct link *link = CONTAINER(timer, struct link, watch);
+    if (link_peer_is_gone(node, link) || list_empty(&link->waiting))
+        return;
+    uint64_t position = atomic_load(&link->out->read);
+    link->stalled_watches = position == link->watched_position ? link->stalled_watches + 1 : 0;
+    link->watched_position = position;
+    make_runnable(node, link);
+}
+
+static void call(struct node *node, unsigned slot, unsigned caller, bool urgent)
+{
+    struct mailbox *mailbox = &node->fabric.shared->mailboxes[slot];
+    slot_set_add(mailbox->callers, caller);
+    uint32_t attention = atomic_load(&mailbox->attention);
+    if (attention == ASLEEP || (attention == NAPPING && urgent))
+        node_wake_later(node, slot);
+}
+
+/* Replies go out before the packets they answer count as read: the ACK timer relies on it. */
+static void publish(struct node *node, struct link *link)
+{
+    bool news = link->out && link->written != link->published;
+    if (news)
+        atomic_store_explicit(&link->out->written, link->written, memory_order_release);
+    link->published = link->written;
+    if (link->in && link->read != LOAD(link->in->read)) {
+        atomic_store(&link->in->read, link->read);
+        if (atomic_load(&link->in->writer_waits)) {
+            atomic_store(&link->in->writer_waits, false);
+            news = true;
+        }
+    }
+    if (news && link->slot == node->slot)
+        make_runnable(node, link);
+    else if (news)
+        call(node, link->slot, node->slot, link->urgent);
+    link->urgent = false;
+    list_remove(&link->unpublished);
+}
+
+static bool has_room(struct link *link, size_t bytes)
+{
+    if (link->written + bytes <= link->write_limit)
+        return true;
+    link->write_limit = atomic_load(&link->out->read) + LANE_BYTES;
+    if (link->written + bytes > link->write_limit)
+        return false;
+    link->stalled_watches = 0;
+    return true;
+}
+
+/* Room for a packet in an open link, or NULL. Then the link is run again once it has room. */
+struct packet *link_reserve(struct node *node, struct link *link, size_t length)
+{
+    size_t before_end = LANE_BYTES - link->written % LANE_BYTES;
+    size_t padding = footprint(length) > before_end ? before_end : 0;
+    if (!has_room(link, padding + footprint(length))) {
+        atomic_store(&link->out->writer_waits, true);
+        if (!has_room(link, padding + footprint(length))) {
+            if (!listed(&link->watch.entry))
+                timer_start(node, &link->watch, now() + WATCH_INTERVAL);
+            return NULL;
+        }
+    }
+    if (padding) {
+        packet_at(link->out, link->written)->kind = PACKET_PADDING;
+        link->written += padding;
+    }
+    list_append(&node->unpublished, &link->unpublished);
+    return packet_at(link->out, link->written);
+}
+
+void link_commit(struct node *node, struct link *link, size_t length)
+{
+    link->written += footprint(length);
+    if (link->written - link->published >= BURST_BYTES)
+        publish(node, link);
+}
+
+/* Returns whether more is left. */
+static bool receive_burst(struct node *node, struct link *link, uint64_t end)
+{
+    uint64_t start = link->read;
+    node->receives_ran_out = false;
+    for (int count = 0; link->read < end; count++) {
+        /* Stopping when the receives run out lets a program that is polling post more. */
+        if (count == BURST_PACKETS || link->read - start >= BURST_BYTES || node->receives_ran_out)
+            return true;
+        const struct packet *packet = packet_at(link->in, link->read);
+        size_t before_end = LANE_BYTES - link->read % LANE_BYTES;
+        if (packet->kind >= PACKET_PADDING || packet->length > MAX_MTU ||
+            footprint(packet->length) > before_end) {
+            link->read += before_end;
+            continue;
+        }
+        link->read += footprint(packet->length);
+        faults_deliver(node, packet);
+    }
+    return false;
+}
+
+/* Takes in everything that the peer has sent so far. */
+void link_drain(struct node *node, struct link *link)
+{
+    if (!link->in)
+        return;
+    for (uint64_t end = atomic_load(&link->in->written); receive_burst(node, link, end);)
+        continue;
+    make_runnable(node, link);
+}
+
+/* Each QP sends until it is done or held up. One that is held up goes to the back of the line. */
+static void transmit(struct link *link)
+{
+    while (!list_empty(&link->waiting)) {
+        struct qp *qp = LIST_FIRST(&link->waiting, struct qp, waiting);
+        list_remove(&qp->waiting);
+        qp_transmit(qp);
+        if (link->waiting.previous == &qp->waiting)
+            break;
+    }
+}
+
+static void serve(struct node *node, struct link *link)
+{
+    bool more = link->in && receive_burst(node, link, atomic_load(&link->in->written));
+    transmit(link);
+    list_remove(&link->runnable);
+    publish(node, link);
+    if (more && link->slot == node->slot)
+        make_runnable(node, link);
+    else if (more || (node->budget <= 0 && !list_empty(&link->waiting)))
+        call(node, node->slot, link->slot, false);
+}
+
+void link_schedule(struct node *node, struct link *link, struct list *qp_entry)
+{
+    list_append(&link->waiting, qp_entry);
+    make_runnable(node, link);
+}
+
+/* Serves the links that are due, until none is. The budget bounds traffic to ourselves. */
+void links_run(struct node *node)
+{
+    for (;;) {
+        if (!list_empty(&node->runnable))
+            serve(node, LIST_FIRST(&node->runnable, struct link, runnable));
+        else if (!list_empty(&node->unpublished))
+            publish(node, LIST_FIRST(&node->unpublished, struct link, unpublished));
+        else
+            return;
+    }
+}
+
+void links_take_mail(struct node *node)
+{
+    uint64_t callers[SLOT_WORDS];
+    for (unsigned word = 0; word < SLOT_WORDS; word++) {
+        _Atomic uint64_t *mail = &node->mailbox->callers[word];
+        callers[word] = atomic_load(mail) ? atomic_exchange(mail, 0) : 0;
+    }
+    for (unsigned slot; (slot = slot_set_pop(callers));) {
+        node->links[slot].in = own_lane(node, slot);
+        make_runnable(node, &node->links[slot]);
+    }
+    links_run(node);
+}
+
+/* Lets go of the lanes of nodes that have left. */
+void links_refresh(struct node *node)
+{
+    for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++)
+        if (node->links[slot].out)
+            link_is_open(node, &node->links[slot]);
+}
+
+int links_open(struct node *node)
+{
+    for (unsigned slot = 0; slot < SLOTS; slot++) {
+        node->links[slot] = (struct link){.slot = slot, .watch.expire = watch_full_lane};
+        list_init(&node->links[slot].waiting);
+    }
+    int file = slot_open_lanes(&node->fabric, node->slot, O_CREAT | O_EXCL);
+    if (file < 0)
+        return errno;
+    if (!ftruncate(file, SLOTS * LANE_STRIDE))
+        node->lanes = map_lanes(file, 0, SLOTS * LANE_STRIDE);
+    int error = node->lanes ? 0 : errno;
+    close(file);
+    return error;
+}
+
+void links_close(struct node *node)
+{
+    for (unsigned slot = 0; slot < SLOTS; slot++)
+        disconnect(&node->links[slot]);
+    if (node->lanes)
+        munmap(node->lanes, SLOTS * LANE_STRIDE);
+}

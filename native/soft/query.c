@@ -1,0 +1,238 @@
+/* What a device says about itself and its port. */
+#include "objects.h"
+
+#include <endian.h>
+
+#undef ibv_query_port
+
+enum {
+    UNLIMITED = 1 << 24,
+    WIDTH_4X = 2,
+    SPEED_10_GBPS = 4,
+    PHYSICAL_DISABLED = 3,
+    PHYSICAL_LINK_UP = 5,
+    CLOCK_KHZ = 1000000, /* Timestamps are nanoseconds of CLOCK_MONOTONIC. */
+};
+
+unsigned pkey_table_length(const struct port_settings *settings)
+{
+    unsigned length = PKEY_TABLE;
+    while (!settings->infiniband && length > 1 && !settings->pkeys[length - 1])
+        length--;
+    return length;
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
+{
+    LOCKED struct node *node = enter(context);
+    if (!node)
+        return EIO;
+    *attr = (struct ibv_device_attr){
+        .fw_ver = "1.0.0",
+        .node_guid = ibv_get_device_guid(context->device),
+        .sys_image_guid = ibv_get_device_guid(context->device),
+        .max_mr_size = UINT64_MAX,
+        .page_size_cap = ~UINT64_C(0xfff),
+        .device_cap_flags =
+            IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_CURR_QP_STATE_MOD |
+            IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+            IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS,
+        .max_qp = MAX_QP,
+        .max_qp_wr = MAX_WR,
+        .max_sge = MAX_SGE,
+        .max_sge_rd = MAX_SGE,
+        .max_cq = UNLIMITED,
+        .max_cqe = MAX_CQE,
+        .max_mr = MAX_KEYS,
+        .max_mw = MAX_KEYS,
+        .max_pd = UNLIMITED,
+        .max_ah = UNLIMITED,
+        .max_qp_rd_atom = MAX_RD_ATOMIC,
+        .max_qp_init_rd_atom = MAX_RD_ATOMIC,
+        .max_res_rd_atom = MAX_QP * MAX_RD_ATOMIC,
+        .atomic_cap = IBV_ATOMIC_HCA,
+        .max_mcast_grp = MAX_GROUP_ATTACHMENTS,
+        .max_mcast_qp_attach = MAX_GROUP_ATTACHMENTS,
+        .max_total_mcast_qp_attach = MAX_GROUP_ATTACHMENTS,
+        .max_srq = UNLIMITED,
+        .max_srq_wr = MAX_WR,
+        .max_srq_sge = MAX_SGE,
+        .max_pkeys = PKEY_TABLE,
+        .phys_port_cnt = 1,
+    };
+    return 0;
+}
+
+/* The caller may have been built against a shorter or a longer structure than ours. */
+static void copy_out(void *to, size_t their_size, const void *from, size_t our_size)
+{
+    memset(to, 0, their_size);
+    memcpy(to, from, MIN(their_size, our_size));
+}
+
+static int query_device_ex(struct ibv_context *context,
+                           const struct ibv_query_device_ex_input *input,
+                           struct ibv_device_attr_ex *out, size_t size)
+{
+    struct ibv_device_attr_ex attr = {
+        .completion_timestamp_mask = UINT64_MAX,
+        .hca_core_clock = CLOCK_KHZ,
+        .cq_mod_caps = {.max_cq_count = UINT16_MAX, .max_cq_period = UINT16_MAX},
+        .phys_port_cnt_ex = 1,
+    };
+    int error = input && input->comp_mask ? EINVAL : ibv_query_device(context, &attr.orig_attr);
+    attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags;
+    if (!error)
+        copy_out(out, size, &attr, sizeof attr);
+    return error;
+}
+
+static int query_rt_values(UNUSED struct ibv_context *context, struct ibv_values_ex *values)
+{
+    values->comp_mask &= IBV_VALUES_MASK_RAW_CLOCK;
+    values->raw_clock = (struct timespec){.tv_nsec = now()};
+    return 0;
+}
+
+static int read_port(struct ibv_context *context, uint32_t port, struct port_settings *settings)
+{
+    LOCKED struct node *node = enter(context);
+    if (!node)
+        return EIO;
+    *settings = context_of(context)->settings;
+    return port == PORT_NUMBER ? 0 : EINVAL;
+}
+
+static int query_port(struct ibv_context *ibv, uint8_t port, struct ibv_port_attr *out, size_t size)
+{
+    struct port_settings settings;
+    struct counters counters;
+    int error = read_port(ibv, port, &settings);
+    if (error)
+        return error;
+    port_counters_sum(&context_of(ibv)->node->fabric, context_of(ibv)->port, &counters);
+    struct ibv_port_attr attr = {
+        .state = settings.active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+        .phys_state = settings.active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
+        .link_layer = settings.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
+        .flags = settings.infiniband ? 0 : IBV_QPF_GRH_REQUIRED,
+        .port_cap_flags = settings.infiniband ? IBV_PORT_CLIENT_REG_SUP : IBV_PORT_IP_BASED_GIDS,
+        .max_mtu = IBV_MTU_4096,
+        .active_mtu = __builtin_ctz(settings.mtu) - 7,
+        .max_msg_sz = MAX_MESSAGE,
+        .gid_tbl_len = GID_TABLE,
+        .pkey_tbl_len = pkey_table_length(&settings),
+        .bad_pkey_cntr = counters.events[COUNT_dropped_bad_pkey],
+        .qkey_viol_cntr = counters.events[COUNT_dropped_bad_qkey],
+        .lid = settings.lid,
+        .sm_lid = settings.sm_lid,
+        .sm_sl = settings.sm_sl,
+        .max_vl_num = 1,
+        .active_width = WIDTH_4X,
+        .active_speed = SPEED_10_GBPS,
+    };
+    copy_out(out, size, &attr, sizeof attr);
+    return 0;
+}
+
+int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
+{
+    size_t oldest_size = offsetof(struct ibv_port_attr, port_cap_flags2);
+    return query_port(context, port, (struct ibv_port_attr *)attr, oldest_size);
+}
+
+static struct ibv_gid_entry gid_entry(const struct port_settings *settings, uint32_t index)
+{
+    return (struct ibv_gid_entry){
+        .gid = settings->gids[index],
+        .gid_index = index,
+        .port_num = PORT_NUMBER,
+        .gid_type = settings->infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
+    };
+}
+
+int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
+                      struct ibv_gid_entry *out, uint32_t flags, size_t size)
+{
+    struct port_settings settings;
+    int error = flags || index >= GID_TABLE ? EINVAL : read_port(context, port, &settings);
+    if (error)
+        return error;
+    struct ibv_gid_entry entry = gid_entry(&settings, index);
+    copy_out(out, size, &entry, sizeof entry);
+    return gid_is_empty(&entry.gid) ? ENODATA : 0;
+}
+
+ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
+                             size_t room, uint32_t flags, size_t size)
+{
+    struct port_settings settings;
+    int error = flags ? EINVAL : read_port(context, PORT_NUMBER, &settings);
+    if (error)
+        return -error;
+    size_t found = 0;
+    for (uint32_t index = 0; index < GID_TABLE; index++) {
+        struct ibv_gid_entry entry = gid_entry(&settings, index);
+        if (gid_is_empty(&entry.gid))
+            continue;
+        if (found == room)
+            return -EINVAL;
+        copy_out((char *)entries + found++ * size, size, &entry, sizeof entry);
+    }
+    return found;
+}
+
+/* How the older queries fail. */
+static int minus_one(int error)
+{
+    errno = error;
+    return -1;
+}
+
+int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
+{
+    struct ibv_gid_entry entry;
+    int error = _ibv_query_gid_ex(context, port, index, &entry, 0, sizeof entry);
+    if (error && error != ENODATA)
+        return minus_one(error);
+    *gid = entry.gid;
+    return 0;
+}
+
+/* Private to rdma-core, whose ibv_devinfo calls it. The type is 1 for RoCE v2, else 0. */
+EXPORT int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned index, int *type)
+{
+    struct port_settings settings;
+    int error = index >= GID_TABLE ? EINVAL : read_port(context, port, &settings);
+    if (error)
+        return minus_one(error);
+    *type = !settings.infiniband;
+    return 0;
+}
+
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
+{
+    struct port_settings settings;
+    int error = read_port(context, port, &settings);
+    if (error || (unsigned)index >= pkey_table_length(&settings))
+        return minus_one(error ? error : EINVAL);
+    *pkey = htobe16(settings.pkeys[index]);
+    return 0;
+}
+
+int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 pkey)
+{
+    struct port_settings settings;
+    int error = read_port(context, port, &settings);
+    for (unsigned index = 0; !error && index < pkey_table_length(&settings); index++)
+        if (settings.pkeys[index] == be16toh(pkey))
+            return index;
+    return minus_one(error ? error : ENOENT);
+}
+
+void query_install(struct verbs_context *verbs)
+{
+    verbs->query_port = query_port;
+    verbs->query_device_ex = query_device_ex;
+    verbs->query_rt_values = query_rt_values;
+}

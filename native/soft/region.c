@@ -1,0 +1,192 @@
+/* Protection domains and memory regions. */
+#include "objects.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+
+enum {
+    NEEDS_LOCAL_WRITE = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC,
+    WRITES = IBV_ACCESS_LOCAL_WRITE | NEEDS_LOCAL_WRITE | IBV_ACCESS_MW_BIND,
+    KNOWN_ACCESS = WRITES | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB |
+                   IBV_ACCESS_OPTIONAL_RANGE,
+};
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    LOCKED struct node *node = enter(context);
+    struct pd *pd = node ? calloc(1, sizeof *pd) : NULL;
+    if (!pd)
+        return NULL;
+    pd->ibv.context = context;
+    return &pd->ibv;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+    LOCKED struct node *node = enter_even_if_failed(pd->context);
+    if (!node)
+        return EIO;
+    if (((struct pd *)pd)->users)
+        return EBUSY;
+    free(pd);
+    return 0;
+}
+
+/* Faults the pages in as pinning would, which also tells whether they allow the access. */
+static bool is_mapped(void *memory, size_t length, bool writable)
+{
+    size_t lead = (uintptr_t)memory % sysconf(_SC_PAGESIZE);
+    void *start = (void *)((uintptr_t)memory - lead);
+    int advice = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+    if (madvise(start, 0, advice)) /* Linux before 5.14. */
+        return !msync(start, lead + length, MS_ASYNC);
+    return !madvise(start, lead + length, advice);
+}
+
+static int check_registration(void *memory, size_t length, uint64_t iova, unsigned access)
+{
+    if (access & IBV_ACCESS_ON_DEMAND)
+        return EOPNOTSUPP;
+    if (access & ~KNOWN_ACCESS ||
+        (access & NEEDS_LOCAL_WRITE && !(access & IBV_ACCESS_LOCAL_WRITE)))
+        return EINVAL;
+    if (!length || (uintptr_t)memory + length < length || iova + length < length)
+        return EINVAL;
+    return is_mapped(memory, length, access & WRITES) ? 0 : EFAULT;
+}
+
+static struct grant describe(struct ibv_pd *pd, void *memory, size_t length, uint64_t iova,
+                             unsigned access)
+{
+    return (struct grant){
+        .pd = pd,
+        .memory = memory,
+        .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova,
+        .length = length,
+        .access = access,
+    };
+}
+
+static void show(struct region *region)
+{
+    struct grant *grant = &region->grant;
+    region->ibv = (struct ibv_mr){
+        .context = grant->pd->context,
+        .pd = grant->pd,
+        .addr = grant->memory,
+        .length = grant->length,
+        .handle = grant->key,
+        .lkey = grant->key,
+        .rkey = grant->key,
+    };
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *memory, size_t length, uint64_t iova,
+                                unsigned access)
+{
+    int error = check_registration(memory, length, iova, access);
+    if (error)
+        return refuse(error);
+    dma_install_guard();
+
+    LOCKED struct node *node = enter(pd->context);
+    if (!node)
+        return NULL;
+    if ((error = faults_trigger(context_of(pd->context), TRIGGER_REGISTRATION, 0)))
+        return refuse(error);
+    struct region *region = calloc(1, sizeof *region);
+    if (!region)
+        return NULL;
+    region->grant = describe(pd, memory, length, iova, access);
+    if ((error = key_add(&node->keys, &region->grant))) {
+        free(region);
+        return refuse(error);
+    }
+    ((struct pd *)pd)->users++;
+    show(region);
+    return &region->ibv;
+}
+
+struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *memory, size_t length, uint64_t iova,
+                               int access)
+{
+    return ibv_reg_mr_iova2(pd, memory, length, iova, access);
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *memory, size_t length, int access)
+{
+    return ibv_reg_mr_iova2(pd, memory, length, (uintptr_t)memory, access);
+}
+
+static int reregister(struct region *region, int flags, struct ibv_pd *pd, void *memory,
+                      size_t length, unsigned access)
+{
+    struct grant old = region->grant;
+    uint64_t iova = (uintptr_t)memory;
+    if (!(flags & IBV_REREG_MR_CHANGE_TRANSLATION))
+        memory = old.memory, length = old.length, iova = old.iova;
+    if (!(flags & IBV_REREG_MR_CHANGE_PD))
+        pd = old.pd;
+    if (!(flags & IBV_REREG_MR_CHANGE_ACCESS))
+        access = old.access;
+    if (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED || !pd || pd->context != old.pd->context)
+        return EINVAL;
+    int error = check_registration(memory, length, iova, access);
+    if (error)
+        return error;
+
+    LOCKED struct node *node = enter(pd->context);
+    if (!node)
+        return EIO;
+    if (region->windows)
+        return EBUSY;
+    ((struct pd *)old.pd)->users--;
+    ((struct pd *)pd)->users++;
+    region->grant = describe(pd, memory, length, iova, access);
+    region->grant.key = old.key;
+    show(region);
+    return 0;
+}
+
+int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *memory, size_t length,
+                 int access)
+{
+    int error = reregister((struct region *)mr, flags, pd, memory, length, access);
+    if (!error)
+        return 0;
+    errno = error;
+    return IBV_REREG_MR_ERR_INPUT;
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    struct region *region = (struct region *)mr;
+    LOCKED struct node *node = enter_even_if_failed(mr->context);
+    if (!node)
+        return EIO;
+    if (region->windows)
+        return EBUSY;
+    key_remove(&node->keys, &region->grant);
+    ((struct pd *)mr->pd)->users--;
+    free(region);
+    return 0;
+}
+
+/* No page is pinned, so a fork needs no care. */
+int ibv_fork_init(void)
+{
+    return 0;
+}
+
+enum ibv_fork_status ibv_is_fork_initialized(void)
+{
+    return IBV_FORK_UNNEEDED;
+}
