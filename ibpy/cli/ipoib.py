@@ -1,0 +1,120 @@
+"""`ibpy ipoib`: run an IP interface on an RDMA device, and look into one that runs."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from ibpy import completion, verbs
+from ibpy._text import printable
+from ibpy.cli._output import json_option, print_json, print_table
+from ibpy.ipoib import Interface, read_status
+from ibpy.ipoib._settings import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
+
+_netns_option = click.option(
+    "--netns", metavar="NS", help="The interface's network namespace: a name or a path."
+)
+
+
+def _handling_option(
+    name: str, choices: Iterable[str], default: str, text: str
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        name, type=click.Choice(list(choices)), default=default, show_default=True, help=text
+    )
+
+
+@click.group(epilog="Example: ibpy ipoib up ib0 --device rxe0 --address 203.0.113.1/24")
+def command() -> None:
+    """Carry IP over an RDMA device."""
+
+
+@command.command(epilog="Example: ibpy ipoib up ib0 --device rxe0 --address 203.0.113.1/24")
+@click.argument("name")
+@click.option("--device", metavar="DEV[:PORT]", help="By default $IBPY_DEVICE, or the first.")
+@click.option("--address", "addresses", metavar="CIDR", multiple=True, help="IPv4 or IPv6; repeat.")
+@_netns_option
+@click.option("--mtu", type=int, help="By default the most that the link carries.")
+@click.option("--pkey", metavar="N", help="The partition. By default the port's first.")
+@click.option("--sl", type=int, help="Override the service level of every path.")
+@click.option("--gid-index", type=int, help="Override the choice of GID.")
+@click.option(
+    "--mode", type=click.Choice(MODES), help="By default datagram, unless peers are given."
+)
+@click.option(
+    "--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="A node to dial; repeat."
+)
+@click.option("--listen", metavar="HOST[:PORT]", help=f"Where to be dialled. Port {DEFAULT_PORT}.")
+@_handling_option("--layout", completion.LAYOUTS, completion.DEFAULT_LAYOUT, "Which CQs there are.")
+@_handling_option(
+    "--strategy", completion.STRATEGIES, completion.DEFAULT_STRATEGY, "Who polls them."
+)
+@_handling_option(
+    "--sender", completion.SENDERS, completion.DEFAULT_SENDER, "How sends are posted."
+)
+@click.option(
+    "--queue-depth", default=DEFAULT_QUEUE_DEPTH, show_default=True, help="Datagrams under way."
+)
+@click.option("--offload/--no-offload", default=True, help="Segment and coalesce for the host.")
+@click.option("--capture", metavar="FILE", help="Write every frame to a pcap file.")
+@click.option("--verbose", "-v", is_flag=True, help="Also log paths and port events.")
+def up(name: str, device: str | None, gid_index: int | None, verbose: bool, **options: Any) -> None:
+    """Run the interface NAME until SIGINT or SIGTERM."""
+    log = logging.getLogger("ibpy")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, _interrupt)
+    try:
+        with ExitStack() as stack:
+            if gid_index is not None:
+                device = stack.enter_context(verbs.open(device, gid_index=gid_index))  # type: ignore[assignment]
+            interface = stack.enter_context(Interface(name, device=device, **options))
+            log.info("%s", _headline(interface.status()))
+            interface.wait()
+    except KeyboardInterrupt:
+        pass
+
+
+def _interrupt(*_: object) -> None:
+    """The first signal begins a tidy stop, and a second one ends the process."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_DFL)
+    raise KeyboardInterrupt
+
+
+@command.command(epilog="Example: ibpy ipoib status ib0 --json")
+@click.argument("name")
+@_netns_option
+@json_option
+def status(name: str, netns: str | None, as_json: bool) -> None:
+    """Show the neighbours, paths, groups and counters of the interface NAME."""
+    report = read_status(name, netns=netns)
+    if as_json:
+        print_json(report)
+        return
+    click.echo(_headline(report))
+    click.echo(printable("completions: {layout}, {strategy}, {sender}".format_map(report)))
+    drops = report["stats"].pop("drops")
+    tables = {key: report[key] for key in ("neighbours", "paths", "connections", "groups")}
+    tables["counters"] = [report["stats"]]
+    tables["drops"] = [{"reason": reason, "packets": count} for reason, count in drops.items()]
+    for title, rows in tables.items():
+        if rows:
+            click.echo()
+            cells = (["-" if cell is None else cell for cell in row.values()] for row in rows)
+            print_table([printable(key).replace("_", " ") for key in rows[0]], cells, title=title)
+
+
+def _headline(report: dict[str, Any]) -> str:
+    state = "up" if report["carrier"] else f"no carrier ({report['no_carrier_reason']})"
+    parts = [f"{report['name']}: {state} on {report['device']}", f"{report['mode']} mode"]
+    parts += [f"MTU {report['mtu']}", *report["addresses"]]
+    if report["link_address"]:
+        parts += [f"P_Key {report['pkey']:#06x}", f"link address {report['link_address']}"]
+    if report["listening_on"]:
+        parts.append(f"listening on {report['listening_on']}")
+    return printable(", ".join(parts))

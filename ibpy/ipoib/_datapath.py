@@ -1,0 +1,180 @@
+"""The door to the C datapath: runs it on a completion engine, and owns its lanes."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ibpy.completion import Engine
+from ibpy.ipoib import _packet
+from ibpy.ipoib._packet import Hop, Lane, checksum
+from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, Status
+
+if TYPE_CHECKING:
+    from ibpy.ipoib._tun import Tun
+
+__all__ = ["Datapath", "Hop", "Lane", "LaneOwner", "checksum"]
+
+HOLD_UP_SECONDS = 0.4
+STALL_SECONDS = 5.0
+MOST_DESTINATIONS = 65536
+MOST_INLINE = 64
+
+_CACHE_LINE = 64
+
+
+class LaneOwner(Protocol):
+    """Is called on any thread."""
+
+    def greeted(self, lane: Lane) -> None: ...
+
+    def failed(self, lane: Lane, cause: str) -> None: ...
+
+
+@dataclass(slots=True)
+class _OpenLane:
+    lane: Lane
+    qp: QueuePair
+    region: MemoryRegion
+    owner: LaneOwner
+    completed: int = 0
+    moved_at: float = float("inf")
+
+
+class Datapath:
+    """`on_packet` and `on_frame` are called on the engine's threads, and return False to drop."""
+
+    def __init__(
+        self,
+        device: Device,
+        tun: Tun,
+        *,
+        on_packet: Callable[[bytes, int], bool],
+        on_frame: Callable[[bytes], bool],
+        tap: Callable[[bytes, Hop | None], None] | None,
+        **engine_options: Any,
+    ) -> None:
+        self.drops: defaultdict[str, int] = defaultdict(int)
+        self._on_packet, self._on_frame = on_packet, on_frame
+        self._lanes: dict[int, _OpenLane] = {}
+        self._numbers = itertools.count(1)
+        coalescing = (
+            tun.offloads_tcp * _packet.COALESCE_TCP + tun.offloads_udp * _packet.COALESCE_UDP
+        )
+        self._native = _packet.Datapath(tun.fileno(), self, coalescing, tap)
+        self.engine = Engine(device, self._native.complete, **engine_options)
+        try:
+            self.pd = device.alloc_pd()
+        except BaseException:
+            self.engine.close()
+            raise
+        self._source = self.engine.add_source(self._native.transmit, tun.fileno())
+
+    def close(self) -> None:
+        self.engine.close()
+        self._native.hops.clear()
+        self.pd.close()
+
+    def counters(self) -> tuple[dict[str, int], dict[str, int]]:
+        """What was carried, and what was dropped by reason."""
+        carried, drops = {}, dict(self.drops)
+        for name, count in self._native.counters().items():
+            reason = name.removeprefix("drop_")
+            if reason == name:
+                carried[name] = count
+            elif count:
+                drops[reason] = drops.get(reason, 0) + count
+        return carried, dict(sorted(drops.items()))
+
+    # Forwarding
+
+    def route(self, destination: bytes, hop: Hop) -> None:
+        """From now on packets to this packed IP address take `hop` without any Python."""
+        if len(self._native.hops) >= MOST_DESTINATIONS:
+            self.forget_routes()
+        self._native.hops[destination] = hop
+
+    def forget_routes(self) -> None:
+        self._native.hops.clear()
+
+    def send(self, hop: Hop, read: bytes) -> None:
+        self._native.send(hop, read)
+        self.engine.reap()
+
+    def send_frame(self, hop: Hop, frame: bytes) -> None:
+        self._native.send_frame(hop, frame)
+        self.engine.reap()
+
+    # Lanes
+
+    def open_lane(
+        self, qp: QueuePair, longest_receive: int, owner: LaneOwner, *, gid: Gid | None = None
+    ) -> Lane:
+        """Gives a queue pair buffers, and posts its receives. Any thread may call this."""
+        slot_size = -(-longest_receive // _CACHE_LINE) * _CACHE_LINE
+        sends, receives = qp.max_send_wr, qp.max_recv_wr
+        memory = mmap.mmap(-1, (sends + receives) * slot_size, mmap.MAP_PRIVATE)
+        region = self.pd.register(memory)
+        try:
+            number = next(self._numbers)
+            lane = Lane(number, qp, region, memory, slot_size, sends, receives, qp.qp_num, gid)
+        except BaseException:
+            qp.close()
+            region.close()
+            raise
+        self._lanes[number] = _OpenLane(lane, qp, region, owner)
+        self._native.lanes[number] = lane
+        return lane
+
+    def close_lane(self, lane: Lane) -> None:
+        """Closes its queue pair too."""
+        lane.closed = True
+        if opened := self._lanes.pop(lane.number, None):
+            del self._native.lanes[lane.number]
+            self.forget_routes()  # or a hop would keep the lane's memory
+            opened.qp.close()
+            opened.region.close()
+            self._source.wake()
+
+    def watch_lanes(self, now: float) -> None:
+        """Keeps one slow peer from holding up the others, and gives up on a stalled queue."""
+        for opened in list(self._lanes.values()):
+            lane, qp = opened.lane, opened.qp
+            if lane.closed or qp.closed:
+                continue
+            outstanding = qp.max_send_wr - qp.send_room
+            holds_up = self._native.held_up_by is lane
+            if lane.sent - outstanding != opened.completed or not (outstanding or holds_up):
+                opened.completed, opened.moved_at = lane.sent - outstanding, now
+            elif outstanding and now - opened.moved_at >= STALL_SECONDS:
+                self.lane_failed(lane, TimeoutError(f"no send finished in {STALL_SECONDS:g} s"))
+            elif holds_up and lane.connected and now - opened.moved_at >= HOLD_UP_SECONDS:
+                lane.lossy = True
+                self._source.wake()
+
+    # What the C datapath calls: see Observer in _packet.pyi
+
+    def packet_unsent(self, read: bytes, longest: int) -> None:
+        if not self._on_packet(read, longest):
+            self.drops["driver_busy"] += 1
+
+    def frame_received(self, frame: bytes) -> None:
+        if not self._on_frame(frame):
+            self.drops["driver_busy"] += 1
+
+    def sends_piling_up(self) -> None:
+        self.engine.reap()
+
+    def lane_greeted(self, lane: Lane) -> None:
+        if opened := self._lanes.get(lane.number):
+            opened.owner.greeted(lane)
+
+    def lane_failed(self, lane: Lane, cause: int | Exception) -> None:
+        lane.closed = True
+        if opened := self._lanes.get(lane.number):
+            text = f"a request ended with {Status(cause).name}" if isinstance(cause, int) else cause
+            opened.owner.failed(lane, str(text))

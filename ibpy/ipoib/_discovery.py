@@ -1,0 +1,184 @@
+"""ARP and IPv6 neighbour discovery for one link address. No I/O and no clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+from typing import TypeAlias
+
+from ibpy.ipoib._addresses import (
+    ALL_NODES,
+    BROADCAST,
+    IP,
+    IPInterface,
+    LinkAddress,
+    group_address,
+    solicited_node,
+)
+from ibpy.ipoib._frames import Arp, ArpOperation, Nd, NdFlags, NdType
+from ibpy.ipoib._neighbours import Action as TableAction
+from ibpy.ipoib._neighbours import Found, Gone, Idle, NeighbourTable, NotFound, Solicit
+
+ANNOUNCEMENTS = 3
+ANNOUNCE_SECONDS = 1.0
+
+_NOBODY = LinkAddress.unpack(bytes(20))
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    message: Arp | Nd
+    to: LinkAddress
+
+
+@dataclass(frozen=True, slots=True)
+class Announced:
+    """A neighbour has just come up, so the path to it may have changed."""
+
+    link: LinkAddress
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """Another node claims an address of ours."""
+
+    ip: IP
+    link: LinkAddress
+
+
+Action: TypeAlias = Send | Announced | Conflict | Found | NotFound | Idle | Gone
+
+
+class Discovery:
+    """`want` and `receive` raise `TableFull`."""
+
+    def __init__(self, link: LinkAddress, pkey: int) -> None:
+        self.table = NeighbourTable()
+        self._link = link
+        self._pkey = pkey
+        self._addresses: dict[IP, IPInterface] = {}
+        self._announcements: dict[IP, int] = {}
+        self._announce_at = 0.0
+
+    def set_addresses(self, addresses: Iterable[IPInterface], *, now: float) -> list[Action]:
+        """Answers for these from now on, and announces the new ones."""
+        before, self._addresses = self._addresses, {address.ip: address for address in addresses}
+        return self._announce([ip for ip in self._addresses if ip not in before], now)
+
+    def introduce(self, *, now: float) -> list[Action]:
+        """Announces every address again, for a node that cannot have heard it before."""
+        return self._announce(list(self._addresses), now)
+
+    def want(self, ip: IP, *, now: float) -> list[Action]:
+        return self._spell_out(self.table.want(ip, now=now))
+
+    def receive(self, message: Arp | Nd, *, now: float) -> list[Action]:
+        if isinstance(message, Arp):
+            return self._receive_arp(message, now)
+        if message.type is NdType.SOLICITATION:
+            return self._receive_solicitation(message, now)
+        return self._receive_advertisement(message, now)
+
+    def expire(self, traffic: Callable[[LinkAddress], int], *, now: float) -> list[Action]:
+        actions = self._spell_out(self.table.expire(traffic, now=now))
+        if self._announcements and now >= self._announce_at:
+            due = {ip: left for ip, left in self._announcements.items() if ip in self._addresses}
+            actions += map(self._announcement, due)
+            self._announcements = {ip: left - 1 for ip, left in due.items() if left > 1}
+            self._announce_at = now + ANNOUNCE_SECONDS
+        return actions
+
+    def _announce(self, ips: list[IP], now: float) -> list[Action]:
+        """Corrects those who knew these addresses under another link address."""
+        if not self._announcements:
+            self._announce_at = now + ANNOUNCE_SECONDS
+        self._announcements |= dict.fromkeys(ips, ANNOUNCEMENTS - 1)
+        return [self._announcement(ip) for ip in ips]
+
+    def _receive_arp(self, arp: Arp, now: float) -> list[Action]:
+        if arp.sender_ip in self._addresses:
+            return self._conflict(arp.sender_ip, arp.sender)
+        for_us = arp.target_ip in self._addresses
+        asked = for_us and arp.operation is ArpOperation.REQUEST
+        actions: list[Action] = []
+        if arp.sender_ip == arp.target_ip:
+            actions += self._announced(arp.sender_ip, arp.sender)
+        if not arp.sender_ip.is_unspecified:
+            actions += self._heard(
+                arp.sender_ip, arp.sender, now, create=asked, answer=for_us and not asked
+            )
+        if asked:
+            reply = Arp(ArpOperation.REPLY, self._link, arp.target_ip, arp.sender, arp.sender_ip)
+            # One who checks whether an address is free has none yet, so has no table entry.
+            to = self._group(BROADCAST) if arp.sender_ip.is_unspecified else arp.sender
+            actions.append(Send(reply, to))
+        return actions
+
+    def _receive_solicitation(self, nd: Nd, now: float) -> list[Action]:
+        if nd.target not in self._addresses:
+            return []
+        if nd.link and nd.source in self._addresses:
+            return self._conflict(nd.source, nd.link)
+        actions = self._heard(nd.source, nd.link, now, create=True) if nd.link else []
+        asker = self.table.link_of(nd.source)
+        if asker is None:
+            return [self._announcement(nd.target)]
+        flags = NdFlags.SOLICITED | NdFlags.OVERRIDE
+        reply = Nd(NdType.ADVERTISEMENT, nd.target, nd.source, nd.target, self._link, flags)
+        return [*actions, Send(reply, asker)]
+
+    def _receive_advertisement(self, nd: Nd, now: float) -> list[Action]:
+        known = self.table.link_of(nd.target)
+        link = nd.link or known  # Linux leaves the address out when it was asked by unicast
+        if link is None or (known not in (None, link) and NdFlags.OVERRIDE not in nd.flags):
+            return []
+        if nd.target in self._addresses:
+            return self._conflict(nd.target, link)
+        if NdFlags.SOLICITED in nd.flags:
+            return self._heard(nd.target, link, now, answer=True)
+        return self._announced(nd.target, link) + self._heard(nd.target, link, now)
+
+    def _heard(
+        self, ip: IP, link: LinkAddress, now: float, *, create: bool = False, answer: bool = False
+    ) -> list[Action]:
+        return self._spell_out(self.table.heard(ip, link, now=now, create=create, answer=answer))
+
+    def _announced(self, ip: IP, link: LinkAddress) -> list[Action]:
+        return [Announced(link)] if ip in self.table.entries else []
+
+    def _conflict(self, ip: IP, link: LinkAddress) -> list[Action]:
+        return [] if link == self._link else [Conflict(ip, link)]
+
+    def _spell_out(self, actions: list[TableAction]) -> list[Action]:
+        return [self._solicitation(a.ip, a.link) if isinstance(a, Solicit) else a for a in actions]
+
+    def _solicitation(self, ip: IP, link: LinkAddress | None) -> Send:
+        if isinstance(ip, IPv4Address):
+            arp = Arp(ArpOperation.REQUEST, self._link, IPv4Address(self._source(ip)), _NOBODY, ip)
+            return Send(arp, link or self._group(BROADCAST))
+        source = IPv6Address(self._source(ip))
+        if source.is_unspecified:
+            link = None
+        destination = ip if link else solicited_node(ip)
+        ours = None if source.is_unspecified else self._link
+        nd = Nd(NdType.SOLICITATION, source, destination, ip, ours)
+        return Send(nd, link or self._group(destination))
+
+    def _announcement(self, ip: IP) -> Send:
+        if isinstance(ip, IPv4Address):
+            arp = Arp(ArpOperation.REQUEST, self._link, ip, _NOBODY, ip)
+            return Send(arp, self._group(BROADCAST))
+        nd = Nd(NdType.ADVERTISEMENT, ip, ALL_NODES, ip, self._link, NdFlags.OVERRIDE)
+        return Send(nd, self._group(ALL_NODES))
+
+    def _source(self, target: IP) -> int:
+        """An address of ours to ask from: in the target's subnet if we can, and 0 if need be."""
+        ours = [
+            address for address in self._addresses.values() if address.version == target.version
+        ]
+        best = [address for address in ours if target in address.network] or ours
+        return int(best[0].ip) if best else 0
+
+    def _group(self, ip: IP) -> LinkAddress:
+        return group_address(ip, self._pkey)

@@ -1,0 +1,140 @@
+"""Where paths and multicast groups come from. Every call here may block."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from typing import TYPE_CHECKING, Protocol
+
+from ibpy._errors import VerbsError
+from ibpy.ipoib._addresses import ALL_NODES
+from ibpy.verbs import Gid, GidEntry, LinkLayer, Path, Port
+from ibpy.verbs._rdmacm import Unavailable
+from ibpy.verbs._rdmacm_groups import Groups
+from ibpy.verbs._rdmacm_route import resolve_route
+
+if TYPE_CHECKING:
+    from ibpy.sa import Group
+
+TIMEOUT = 3.0
+
+_ETHERNET_QKEY = 0x0B1B  # as OpenSM gives its broadcast groups
+_ETHERNET_GROUPS = IPv4Network("239.192.0.0/14")  # for use within an organisation: RFC 2365
+
+
+@dataclass(frozen=True, slots=True)
+class Membership:
+    path: Path
+    qkey: int
+
+
+class Fabric(Protocol):
+    def path(self, gid: Gid, *, fresh: bool) -> Path:
+        """`fresh` bypasses any cache."""
+
+    def join(self, mgid: Gid, *, send_only: bool) -> Membership:
+        """The first group joined must be the broadcast group. Joining again is harmless."""
+
+    def leave(self, mgid: Gid) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def open_fabric(port: Port, source: GidEntry, pkey: int, on_change: Callable[[], None]) -> Fabric:
+    """`on_change` is called, on any thread, when earlier answers may have become wrong."""
+    if port.query().link_layer is LinkLayer.INFINIBAND:
+        return InfiniBand(port, source.gid, pkey, on_change)
+    return Ethernet(port, source.gid)
+
+
+class InfiniBand:
+    """The subnet administrator decides everything."""
+
+    def __init__(self, port: Port, source: Gid, pkey: int, on_change: Callable[[], None]) -> None:
+        from ibpy.sa import SAClient
+
+        self._sa = SAClient(port, timeout=TIMEOUT)
+        self._sa.on_change(on_change)
+        self._source, self._pkey = source, pkey
+        self._groups: dict[Gid, Group] = {}
+        self._broadcast: Group | None = None
+
+    def path(self, gid: Gid, *, fresh: bool) -> Path:
+        if fresh:
+            self._sa.invalidate(gid)
+        return self._sa.path(gid, sgid=self._source, pkey=self._pkey)
+
+    def join(self, mgid: Gid, *, send_only: bool) -> Membership:
+        from ibpy.sa import JoinState, SAError
+
+        like = None if not self._broadcast or self._broadcast.mgid == mgid else self._broadcast
+        group = None
+        if send_only:
+            with suppress(SAError):  # an older SM does not know this kind of member
+                group = self._sa.join(mgid, state=JoinState.SEND_ONLY_FULL, like=like)
+        self._groups[mgid] = group = group or self._sa.join(mgid, like=like)
+        self._broadcast = self._broadcast or group
+        return Membership(group.path, group.qkey)
+
+    def leave(self, mgid: Gid) -> None:
+        # The SA keeps one membership for the whole port, and the kernel's own interface may be in
+        # any IPoIB group. So we stop renewing ours, but never tell the SA.
+        if group := self._groups.pop(mgid, None):
+            self._sa.leave(group, notify=False)
+
+    def close(self) -> None:
+        self._sa.close()
+
+
+class Ethernet:
+    """RoCE has no SA, and its switches know only IP groups.
+
+    So each IPoIB group is hashed to one of those. A clash costs only some unwanted packets, which
+    the host discards. rdma_cm makes the IGMP join; a device that it does not know needs none.
+    """
+
+    def __init__(self, port: Port, source: Gid) -> None:
+        self._port, self._source = port, source
+        self._mtu = port.query().active_mtu
+        self._users: defaultdict[Gid, set[Gid]] = defaultdict(set)
+        self._igmp: Groups | None = None
+        if source.ip.version == 4:
+            with suppress(Unavailable):
+                self._igmp = Groups(port, source=source)
+
+    def path(self, gid: Gid, *, fresh: bool) -> Path:
+        with suppress(VerbsError):  # if the peer is really out of reach, the address handle fails
+            return resolve_route(self._port, gid, source=self._source, timeout=TIMEOUT)
+        return self._plain_path(gid)
+
+    def join(self, mgid: Gid, *, send_only: bool) -> Membership:
+        group = self._ip_group(mgid)
+        path = (
+            self._igmp.join(group, send_only=send_only) if self._igmp else self._plain_path(group)
+        )
+        self._users[group].add(mgid)
+        return Membership(path, _ETHERNET_QKEY)
+
+    def leave(self, mgid: Gid) -> None:
+        group = self._ip_group(mgid)
+        self._users[group].discard(mgid)
+        if not self._users[group]:
+            del self._users[group]
+            if self._igmp:
+                self._igmp.leave(group)
+
+    def close(self) -> None:
+        if self._igmp:
+            self._igmp.close()
+
+    def _ip_group(self, mgid: Gid) -> Gid:
+        if self._source.ip.version == 6:  # rdma_cm cannot join these, but every host is in this one
+            return Gid(ALL_NODES)
+        return Gid(_ETHERNET_GROUPS[zlib.crc32(mgid) % _ETHERNET_GROUPS.num_addresses])
+
+    def _plain_path(self, gid: Gid) -> Path:
+        return Path(dgid=gid, sgid=self._source, mtu=self._mtu)

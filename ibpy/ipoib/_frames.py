@@ -1,0 +1,213 @@
+"""The frames that the driver itself sends and receives: ARP, neighbour discovery, and offers."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+from ipaddress import IPv4Address, IPv6Address
+from typing import Self, TypeAlias
+
+from ibpy.ipoib._addresses import IP, LinkAddress
+from ibpy.ipoib._ip import IPV6_HEADER, icmpv6_checksum, icmpv6_packet
+from ibpy.verbs._identifiers import Gid
+
+HEADER_SIZE = 4
+
+_ARP = struct.Struct("!6sH20s4s20s4s")
+_ARP_OVER_INFINIBAND = struct.pack("!HHBB", 32, 0x0800, 20, 4)
+_ND = struct.Struct("!BBxxBxxx16s")
+_ND_ADDRESS_OPTION = struct.Struct("!BBxx20s")
+_OFFER = struct.Struct("!5s20s16sH")
+_OFFER_VERSION = b"ibpy\x01"
+
+
+class FrameType(IntEnum):
+    ARP = 0x0806
+    IPV6 = 0x86DD
+    OFFER = 0x88B5  # set aside by IEEE 802 for local experiments; Linux ignores it
+
+
+class BadFrame(Exception):
+    """The frame is to be dropped, and counted under `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class ArpOperation(IntEnum):
+    REQUEST = 1
+    REPLY = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Arp:
+    operation: ArpOperation
+    sender: LinkAddress
+    sender_ip: IPv4Address
+    target: LinkAddress
+    """Means nothing in a request."""
+    target_ip: IPv4Address
+
+    @classmethod
+    def unpack(cls, body: bytes) -> Self:
+        if len(body) < _ARP.size:
+            raise BadFrame("bad_arp")
+        kind, operation, sender, sender_ip, target, target_ip = _ARP.unpack_from(body)
+        if kind != _ARP_OVER_INFINIBAND or operation not in tuple(ArpOperation):
+            raise BadFrame("bad_arp")
+        arp = cls(
+            ArpOperation(operation),
+            LinkAddress.unpack(sender),
+            IPv4Address(sender_ip),
+            LinkAddress.unpack(target),
+            IPv4Address(target_ip),
+        )
+        if not arp.sender.is_node or arp.sender_ip.is_multicast:
+            raise BadFrame("bad_arp")
+        return arp
+
+    def frame(self) -> bytes:
+        return _header(FrameType.ARP) + _ARP.pack(
+            _ARP_OVER_INFINIBAND,
+            self.operation,
+            self.sender.pack(),
+            self.sender_ip.packed,
+            self.target.pack(),
+            self.target_ip.packed,
+        )
+
+
+class NdType(IntEnum):
+    SOLICITATION = 135
+    ADVERTISEMENT = 136
+
+    @property
+    def address_option(self) -> int:
+        """A solicitation carries the source's link address, an advertisement the target's."""
+        return 1 if self is NdType.SOLICITATION else 2
+
+
+class NdFlags(IntFlag):
+    NONE = 0
+    OVERRIDE = 0x20
+    SOLICITED = 0x40
+
+
+@dataclass(frozen=True, slots=True)
+class Nd:
+    """A neighbour solicitation or advertisement (RFC 4861)."""
+
+    type: NdType
+    source: IPv6Address
+    destination: IPv6Address
+    target: IPv6Address
+    link: LinkAddress | None
+    flags: NdFlags = NdFlags.NONE
+
+    @classmethod
+    def unpack(cls, body: bytes) -> Self:
+        if len(body) < IPV6_HEADER.size + _ND.size or body[0] >> 4 != 6:
+            raise BadFrame("bad_nd")
+        _, length, protocol, hop_limit, *addresses = IPV6_HEADER.unpack_from(body)
+        source, destination = map(IPv6Address, addresses)
+        message = body[IPV6_HEADER.size :][:length]
+        if not _ND.size <= length == len(message) or protocol != socket.IPPROTO_ICMPV6:
+            raise BadFrame("bad_nd")
+        if icmpv6_checksum(source, destination, message):
+            raise BadFrame("bad_checksum")
+        number, code, flags, target = _ND.unpack_from(message)
+        if number not in tuple(NdType) or code or hop_limit != 255:
+            raise BadFrame("bad_nd")
+        kind = NdType(number)
+        link = _find_link_address(message[_ND.size :], kind.address_option)
+        known_flags = NdFlags(flags & (NdFlags.OVERRIDE | NdFlags.SOLICITED))
+        nd = cls(kind, source, destination, IPv6Address(target), link, known_flags)
+        if not nd._is_valid():
+            raise BadFrame("bad_nd")
+        return nd
+
+    def _is_valid(self) -> bool:
+        """RFC 4861, section 7.1."""
+        if self.target.is_multicast or self.source.is_multicast:
+            return False
+        if self.link and not self.link.is_node:
+            return False
+        if self.type is NdType.ADVERTISEMENT:
+            return not (self.destination.is_multicast and NdFlags.SOLICITED in self.flags)
+        return not self.source.is_unspecified or (self.destination.is_multicast and not self.link)
+
+    def frame(self) -> bytes:
+        message = _ND.pack(self.type, 0, self.flags, self.target.packed)
+        if self.link:
+            units = _ND_ADDRESS_OPTION.size // 8
+            message += _ND_ADDRESS_OPTION.pack(self.type.address_option, units, self.link.pack())
+        return _header(FrameType.IPV6) + icmpv6_packet(self.source, self.destination, message)
+
+
+def _find_link_address(options: bytes, wanted: int) -> LinkAddress | None:
+    found, start = None, 0
+    while start < len(options):
+        size = 8 * int.from_bytes(options[start + 1 : start + 2])
+        if not 0 < size <= len(options) - start:
+            raise BadFrame("bad_nd")
+        if options[start] == wanted:
+            if size != _ND_ADDRESS_OPTION.size:
+                raise BadFrame("bad_nd")
+            found = LinkAddress.unpack(_ND_ADDRESS_OPTION.unpack_from(options, start)[2])
+        start += size
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """Tells another ibpy node where the sender listens for connections."""
+
+    sender: LinkAddress
+    host: IP
+    port: int
+    """0 declines: the sender is in datagram mode, or has no room."""
+
+    @classmethod
+    def declining(cls, sender: LinkAddress) -> Self:
+        return cls(sender, IPv6Address(0), 0)
+
+    @classmethod
+    def unpack(cls, body: bytes) -> Self:
+        if not body.startswith(_OFFER_VERSION):
+            raise BadFrame("unknown_type")
+        if len(body) < _OFFER.size:
+            raise BadFrame("bad_offer")
+        _, sender, host, port = _OFFER.unpack_from(body)
+        offer = cls(LinkAddress.unpack(sender), Gid(host).ip, port)
+        if not offer.sender.is_node or offer.host.is_multicast:
+            raise BadFrame("bad_offer")
+        return offer
+
+    def frame(self) -> bytes:
+        body = _OFFER.pack(_OFFER_VERSION, self.sender.pack(), Gid(self.host), self.port)
+        return _header(FrameType.OFFER) + body
+
+
+Message: TypeAlias = Arp | Nd | Offer
+
+_MESSAGES: dict[int, type[Message]] = {
+    FrameType.ARP: Arp,
+    FrameType.IPV6: Nd,
+    FrameType.OFFER: Offer,
+}
+
+
+def parse_frame(frame: bytes) -> Message:
+    """Raises `BadFrame`, and nothing else, for whatever is not a well-formed message."""
+    if len(frame) < HEADER_SIZE:
+        raise BadFrame("runt")
+    if message := _MESSAGES.get(int.from_bytes(frame[:2])):
+        return message.unpack(frame[HEADER_SIZE:])
+    raise BadFrame("unknown_type")
+
+
+def _header(kind: FrameType) -> bytes:
+    return kind.to_bytes(2) + bytes(2)

@@ -1,0 +1,136 @@
+"""The few IP packets that the driver reads or writes by itself."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+
+from ibpy.ipoib._addresses import BROADCAST, IP
+from ibpy.ipoib._datapath import checksum
+
+OFFLOAD_HEADER_SIZE = 10
+IPV6_HEADER = struct.Struct("!IHBB16s16s")
+IPV6_LEAST_MTU = 1280
+
+_IPV4_HEADER = struct.Struct("!BBHHHBBH4s4s")
+_IPV4_LEAST_MTU = 576
+_FRAGMENT_OFFSET = 0x1FFF
+_ICMP_ERRORS = {3, 4, 5, 11, 12}
+_FIRST_ICMPV6_QUERY = 128
+_DHCP_SERVER_PORT = 67
+
+
+@dataclass(frozen=True, slots=True)
+class Outgoing:
+    """A packet from the host. The datapath has checked that its IP header is whole."""
+
+    read: bytes
+    """As TUN gave it, offload header first."""
+    longest: int
+    """The length of its longest segment."""
+
+    @property
+    def ip(self) -> memoryview:
+        return memoryview(self.read)[OFFLOAD_HEADER_SIZE:]
+
+    @property
+    def is_ipv4(self) -> bool:
+        return self.ip[0] >> 4 == 4
+
+    @property
+    def source(self) -> IP:
+        ip = self.ip
+        return IPv4Address(bytes(ip[12:16])) if self.is_ipv4 else IPv6Address(bytes(ip[8:24]))
+
+    @property
+    def destination(self) -> IP:
+        ip = self.ip
+        return IPv4Address(bytes(ip[16:20])) if self.is_ipv4 else IPv6Address(bytes(ip[24:40]))
+
+    @property
+    def protocol(self) -> int:
+        return self.ip[9 if self.is_ipv4 else 6]
+
+    @property
+    def payload(self) -> memoryview:
+        return self.ip[(self.ip[0] & 0x0F) * 4 if self.is_ipv4 else IPV6_HEADER.size :]
+
+    @property
+    def reports_membership(self) -> bool:
+        """Whether this is IGMP, or may be MLD."""
+        if self.is_ipv4:
+            return self.protocol == socket.IPPROTO_IGMP
+        return self.protocol == socket.IPPROTO_HOPOPTS and self.destination.is_multicast
+
+    @property
+    def is_dhcp(self) -> bool:
+        return (
+            self.protocol == socket.IPPROTO_UDP
+            and int.from_bytes(self.payload[2:4]) == _DHCP_SERVER_PORT
+            and self.destination == BROADCAST
+        )
+
+
+def icmpv6_checksum(source: IP, destination: IP, message: bytes) -> int:
+    lengths = struct.pack("!II", len(message), socket.IPPROTO_ICMPV6)
+    return checksum(source.packed + destination.packed + lengths + message)
+
+
+def icmpv6_packet(source: IP, destination: IP, message: bytes) -> bytes:
+    """Wraps a message whose checksum field is still zero."""
+    header = IPV6_HEADER.pack(
+        6 << 28, len(message), socket.IPPROTO_ICMPV6, 255, source.packed, destination.packed
+    )
+    return header + _with_checksum(message, 2, icmpv6_checksum(source, destination, message))
+
+
+def too_big(packet: Outgoing, mtu: int) -> bytes | None:
+    """The ICMP error that teaches the sender this MTU, or None where none may be sent."""
+    return _error(packet, (3, 4, mtu) if packet.is_ipv4 else (2, 0, mtu))
+
+
+def unreachable(packet: Outgoing) -> bytes | None:
+    """The ICMP error for a neighbour that does not answer, or None where none may be sent."""
+    if packet.destination.is_multicast:
+        return None
+    return _error(packet, (3, 1, 0) if packet.is_ipv4 else (1, 3, 0))
+
+
+def _error(packet: Outgoing, fields: tuple[int, int, int]) -> bytes | None:
+    if not _may_answer(packet):
+        return None
+    # The error comes in from the link, where the host would refuse its own IPv4 address.
+    source, destination = packet.destination, packet.source
+    message = struct.pack("!BBxxI", *fields)
+    if not packet.is_ipv4:
+        message += packet.ip[: IPV6_LEAST_MTU - IPV6_HEADER.size - len(message)]
+        return icmpv6_packet(destination if source.is_multicast else source, destination, message)
+    message += packet.ip[: _IPV4_LEAST_MTU - _IPV4_HEADER.size - len(message)]
+    length = _IPV4_HEADER.size + len(message)
+    header = _IPV4_HEADER.pack(
+        0x45, 0, length, 0, 0, 64, socket.IPPROTO_ICMP, 0, source.packed, destination.packed
+    )
+    return _with_checksum(header, 10, checksum(header)) + _with_checksum(
+        message, 2, checksum(message)
+    )
+
+
+def _may_answer(packet: Outgoing) -> bool:
+    """RFC 1122, section 3.2.2, and RFC 4443, section 2.4."""
+    if packet.source.is_unspecified or packet.source.is_multicast:
+        return False
+    kind = int.from_bytes(packet.payload[:1])
+    if not packet.is_ipv4:
+        return packet.protocol != socket.IPPROTO_ICMPV6 or kind >= _FIRST_ICMPV6_QUERY
+    return not (
+        packet.destination.is_multicast
+        or packet.destination == BROADCAST
+        or int.from_bytes(packet.ip[6:8]) & _FRAGMENT_OFFSET
+        or (packet.protocol == socket.IPPROTO_ICMP and kind in _ICMP_ERRORS)
+    )
+
+
+def _with_checksum(data: bytes, offset: int, value: int) -> bytes:
+    return data[:offset] + value.to_bytes(2) + data[offset + 2 :]

@@ -1,0 +1,111 @@
+"""The per-packet work, in C: see native/packet.
+
+A "read" is what TUN hands over: a 10-byte offload header, then an IP packet, perhaps one that
+stands for many. A "frame" is what goes on the wire: the 4-byte IPoIB header, then one packet.
+"""
+
+from collections.abc import Callable
+from mmap import mmap
+from typing import Protocol, final
+
+from ibpy.verbs import Completions, Destination, MemoryRegion, QueuePair
+
+COALESCE_TCP: int
+COALESCE_UDP: int
+
+def checksum(data: bytes, /) -> int:
+    """The Internet checksum: 0 for data that already holds a right one."""
+
+def segment(read: bytes, /) -> list[bytes]:
+    """The IP packets that `Datapath` would send for a read; none if the read is malformed."""
+
+def coalesce(packets: tuple[bytes, ...], kinds: int, /) -> list[bytes]:
+    """What `Datapath` would write to TUN for a batch of IP packets."""
+
+@final
+class Lane:
+    """A queue pair and its buffers. Making one posts every receive.
+
+    `memory` is what `region` registers, and the slot counts are the depths of the queues.
+    A datagram lane is given its own `qp_num` and `gid`; one without them is connected.
+    """
+
+    def __new__(
+        cls,
+        number: int,
+        qp: QueuePair,
+        region: MemoryRegion,
+        memory: mmap,
+        slot_size: int,
+        send_slots: int,
+        receive_slots: int,
+        qp_num: int = 0,
+        gid: bytes | None = None,
+    ) -> Lane: ...
+    @property
+    def number(self) -> int: ...
+    @property
+    def connected(self) -> bool: ...
+    @property
+    def sent(self) -> int: ...
+    lossy: bool
+    """Drop what does not fit rather than wait. Cleared as soon as there is room."""
+    closed: bool
+    def greet(self) -> None:
+        """Gives the peer of a connected lane its first credits. Call it once."""
+
+@final
+class Hop:
+    """Where packets go next, and how long they may be."""
+
+    def __new__(cls, lane: Lane, mtu: int, destination: Destination | None = None) -> Hop: ...
+    @property
+    def lane(self) -> Lane: ...
+    @property
+    def mtu(self) -> int: ...
+    @property
+    def destination(self) -> Destination | None: ...
+    @property
+    def packets(self) -> int:
+        """How many of the host's packets took this hop."""
+    closed: bool
+    """A closed hop counts as absent wherever `Datapath.hops` lists it."""
+
+class Observer(Protocol):
+    """Is told, on the threads that move packets, of whatever needs a decision."""
+
+    def packet_unsent(self, read: bytes, longest: int, /) -> None:
+        """No open hop takes packets of `longest` bytes to its address, or it is IGMP, say."""
+    def frame_received(self, frame: bytes, /) -> None:
+        """It is neighbour discovery, or not IP."""
+    def sends_piling_up(self) -> None:
+        """Credit messages fill a send queue. A send CQ that raises no events must be polled."""
+    def lane_greeted(self, lane: Lane, /) -> None: ...
+    def lane_failed(self, lane: Lane, cause: int | Exception, /) -> None:
+        """The lane is now closed. A number is the status of a completion."""
+
+@final
+class Datapath:
+    def __new__(
+        cls,
+        tun: int,
+        observer: Observer,
+        coalescing: int,
+        tap: Callable[[bytes, Hop | None], None] | None = None,
+    ) -> Datapath: ...
+    @property
+    def hops(self) -> dict[bytes, Hop]:
+        """By packed destination address."""
+    @property
+    def lanes(self) -> dict[int, Lane]:
+        """By number."""
+    @property
+    def held_up_by(self) -> Lane | None: ...
+    def transmit(self, chain: int, /) -> int:
+        """Moves a batch from TUN to the lanes: a source for `ibpy.completion.Engine`."""
+    def complete(self, done: Completions, /) -> None:
+        """Moves a batch from the lanes to TUN: a handler for `ibpy.completion.Engine`."""
+    def send(self, hop: Hop, read: bytes, /) -> None:
+        """Sends from any thread. What does not fit now is dropped and counted."""
+    def send_frame(self, hop: Hop, frame: bytes, /) -> None: ...
+    def counters(self) -> dict[str, int]: ...

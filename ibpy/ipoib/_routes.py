@@ -1,0 +1,117 @@
+"""Next hops and news of changes, from netlink.
+
+These two speak netlink directly. A look-up is made for every new destination, and through
+pyroute2 each would keep the GIL from the packet threads some fifty times as long.
+"""
+
+from __future__ import annotations
+
+import errno
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from ibpy.ipoib._addresses import BROADCAST, IP
+
+_MESSAGE = struct.Struct("=IHHII")  # length, type, flags, sequence, sender
+_ROUTE = struct.Struct("=BB5xB4x")  # family, prefix length, type
+_ATTRIBUTE = struct.Struct("=HH")  # length, type
+_INDEX = struct.Struct("=4xI")  # at the same place in messages about links and addresses
+
+_REQUEST = 1
+_NEW_ROUTE, _GET_ROUTE = 24, 26
+_LINK_AND_ADDRESS_NEWS = range(16, 22)
+_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_VIA = 1, 4, 5, 18
+_RTN_BROADCAST = 3
+_LINKS, _ADDRESSES, _ROUTES_AND_RULES = 0x1, 0x110, 0x404C0
+_LONGEST_MESSAGE = 1 << 15
+
+
+class Routes:
+    """Asks the routing tables of the namespace in which it was made."""
+
+    def __init__(self, index: int) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        self._interface = _attribute(_RTA_OIF, struct.pack("=I", index))
+
+    def next_hop(self, destination: IP) -> IP:
+        """The gateway if there is one, `BROADCAST` for a subnet's broadcast, else `destination`."""
+        family = socket.AF_INET if destination.version == 4 else socket.AF_INET6
+        body = _ROUTE.pack(family, destination.max_prefixlen, 0)
+        body += _attribute(_RTA_DST, destination.packed) + self._interface
+        self._socket.send(
+            _MESSAGE.pack(_MESSAGE.size + len(body), _GET_ROUTE, _REQUEST, 0, 0) + body
+        )
+        kind, route = next(_messages(self._socket.recv(_LONGEST_MESSAGE)))
+        if kind != _NEW_ROUTE:
+            return destination
+        if _ROUTE.unpack_from(route)[2] == _RTN_BROADCAST:
+            return BROADCAST
+        for name, value in _items(route[_ROUTE.size :], _ATTRIBUTE):
+            if name == _RTA_GATEWAY:
+                return ip_address(value)
+            if name == _RTA_VIA:  # a gateway of the other family, after that family's number
+                return ip_address(value[2:])
+        return destination
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+@dataclass(slots=True)
+class Changes:
+    interface: bool = False
+    """Its state, its MTU or its addresses."""
+    routes: bool = False
+
+
+class Monitor:
+    """Becomes readable when something changes in the namespace in which it was made."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        self._socket.setblocking(False)
+        self._socket.bind((0, _LINKS | _ADDRESSES | _ROUTES_AND_RULES))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def read(self) -> Changes:
+        changes = Changes()
+        while True:
+            try:
+                news = self._socket.recv(_LONGEST_MESSAGE)
+            except BlockingIOError:
+                return changes
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                return Changes(interface=True, routes=True)  # news was lost
+            for kind, body in _messages(news):
+                if kind not in _LINK_AND_ADDRESS_NEWS:
+                    changes.routes = True
+                elif _INDEX.unpack_from(body)[0] == self._index:
+                    changes.interface = changes.routes = True  # routes can go without a word
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _attribute(name: int, value: bytes) -> bytes:
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), name) + value
+
+
+def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
+    return _items(data, _MESSAGE)
+
+
+def _items(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Messages and attributes alike start with a length and a type, and are padded to 4 bytes."""
+    start = 0
+    while start + header.size <= len(data):
+        length, kind, *_ = header.unpack_from(data, start)
+        yield kind, data[start + header.size : start + length]
+        start += max(header.size, (length + 3) & ~3)

@@ -1,0 +1,86 @@
+"""The TUN device. It lasts only as long as its descriptor, so nothing can leave it behind."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import struct
+
+from ibpy.ipoib._errors import LinkError
+from ibpy.ipoib._ip import OFFLOAD_HEADER_SIZE
+
+_DEVICE = "/dev/net/tun"
+_TUNSETIFF, _TUNSETOFFLOAD, _TUNSETCARRIER = 0x400454CA, 0x400454D0, 0x400454E2
+_TUNGETIFF = 0x800454D2
+_IFREQ = struct.Struct("16sH22x")
+_IFF_TUN, _IFF_NO_PI, _IFF_VNET_HDR, _IFF_TUN_EXCL = 0x1, 0x1000, 0x4000, 0x8000
+_CHECKSUM, _TCP_SEGMENTS, _UDP_SEGMENTS = 0x01, 0x0E, 0x60
+
+
+class Tun:
+    """Made in the calling thread's network namespace, down and without carrier."""
+
+    def __init__(self, name: str, *, offload: bool) -> None:
+        self._fd = _open()
+        try:
+            _create(self._fd, name)
+            self.index = socket.if_nametoindex(name)
+            self.offloads_tcp = offload and self._offload(_CHECKSUM | _TCP_SEGMENTS)
+            self.offloads_udp = offload and self._offload(_CHECKSUM | _TCP_SEGMENTS | _UDP_SEGMENTS)
+            self.set_carrier(False)
+        except BaseException:
+            self.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def check(self) -> None:
+        """Raises EBADFD if someone has deleted the interface."""
+        fcntl.ioctl(self._fd, _TUNGETIFF, bytes(_IFREQ.size))
+
+    def set_carrier(self, on: bool) -> None:
+        with contextlib.suppress(OSError):  # someone has deleted the interface
+            fcntl.ioctl(self._fd, _TUNSETCARRIER, struct.pack("i", on))
+
+    def write(self, packet: bytes) -> None:
+        """Hands the host an IP packet, unless the interface is down."""
+        with contextlib.suppress(OSError):
+            os.write(self._fd, bytes(OFFLOAD_HEADER_SIZE) + packet)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _offload(self, features: int) -> bool:
+        try:
+            fcntl.ioctl(self._fd, _TUNSETOFFLOAD, features)
+        except OSError:  # UDP segments came with Linux 6.2
+            return False
+        return True
+
+
+def _open() -> int:
+    try:
+        return os.open(_DEVICE, os.O_RDWR | os.O_NONBLOCK)
+    except PermissionError:
+        raise LinkError(f"no permission to open {_DEVICE}; run as root, or chmod 666 it") from None
+    except OSError as error:
+        raise LinkError(
+            f"cannot open {_DEVICE}: {error.strerror}; run `modprobe tun`,"
+            f" or start the container with --device {_DEVICE}"
+        ) from None
+
+
+def _create(fd: int, name: str) -> None:
+    flags = _IFF_TUN | _IFF_NO_PI | _IFF_VNET_HDR | _IFF_TUN_EXCL
+    try:
+        fcntl.ioctl(fd, _TUNSETIFF, _IFREQ.pack(name.encode(), flags))
+    except OSError as error:
+        cause = {
+            errno.EPERM: "that needs CAP_NET_ADMIN; run as root, or under `unshare -Urn`",
+            errno.EBUSY: "there is one of that name already; choose another name",
+        }.get(error.errno or 0, error.strerror)
+        raise LinkError(f"cannot make interface {name}: {cause}") from None

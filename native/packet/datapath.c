@@ -1,0 +1,114 @@
+#include "datapath.h"
+
+#include <structmember.h>
+
+static PyObject *take_exception(void)
+{
+    PyObject *type, *exception, *traceback;
+    PyErr_Fetch(&type, &exception, &traceback);
+    PyErr_NormalizeException(&type, &exception, &traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return exception;
+}
+
+int datapath_fail_lane(struct datapath *path, struct lane *lane, int status)
+{
+    if (lane->closed) {
+        PyErr_Clear();
+        return 0;
+    }
+    lane->closed = true;
+    PyObject *cause = status ? PyLong_FromLong(status) : take_exception();
+    return discard_result(PyObject_CallMethod(path->observer, "lane_failed", "ON", lane, cause));
+}
+
+int datapath_tap(struct datapath *path, const uint8_t *frame, size_t length, PyObject *hop)
+{
+    if (!path->tap)
+        return 0;
+    return discard_result(PyObject_CallFunction(path->tap, "y#O", frame, (Py_ssize_t)length, hop));
+}
+
+static PyObject *datapath_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"tun", "observer", "coalescing", "tap", NULL};
+    PyObject *observer, *tap = Py_None;
+    int tun, coalescing;
+
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iOi|O", names, &tun, &observer, &coalescing,
+                                     &tap))
+        return NULL;
+    struct datapath *path = (struct datapath *)PyType_GenericAlloc(type, 0);
+    if (!path)
+        return NULL;
+    path->tun = tun;
+    path->coalescing = coalescing;
+    path->observer = Py_NewRef(observer);
+    path->tap = tap == Py_None ? NULL : Py_NewRef(tap);
+    if (!(path->hops = PyDict_New()) || !(path->lanes = PyDict_New()))
+        Py_CLEAR(path);
+    return (PyObject *)path;
+}
+
+/* No field changes after creation, so a cycle is always broken at another of its members. */
+static int datapath_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    struct datapath *path = (struct datapath *)self;
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(path->hops);
+    Py_VISIT(path->lanes);
+    Py_VISIT(path->observer);
+    Py_VISIT(path->tap);
+    return 0;
+}
+
+static void datapath_dealloc(PyObject *self)
+{
+    struct datapath *path = (struct datapath *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(path->hops);
+    Py_XDECREF(path->lanes);
+    Py_XDECREF(path->observer);
+    Py_XDECREF(path->tap);
+    Py_XDECREF((PyObject *)path->held_up_by);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+}
+
+static PyObject *datapath_counters(PyObject *self, PyObject *Py_UNUSED(nothing))
+{
+    const struct counters *counters = &((struct datapath *)self)->counters;
+#define FORMAT(name) "sK"
+#define ITEM(name) , #name, counters->name
+    return Py_BuildValue("{" COUNTERS(FORMAT) "}" COUNTERS(ITEM));
+}
+
+static PyMethodDef methods[] = {
+    {"transmit", datapath_transmit, METH_O, NULL},
+    {"complete", datapath_complete, METH_O, NULL},
+    {"send", datapath_send, METH_VARARGS, NULL},
+    {"send_frame", datapath_send_frame, METH_VARARGS, NULL},
+    {"counters", datapath_counters, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"hops", T_OBJECT, offsetof(struct datapath, hops), READONLY, NULL},
+    {"lanes", T_OBJECT, offsetof(struct datapath, lanes), READONLY, NULL},
+    {"held_up_by", T_OBJECT, offsetof(struct datapath, held_up_by), READONLY, NULL},
+    {0},
+};
+
+PyType_Spec datapath_spec = {
+    .name = "ibpy.ipoib._packet.Datapath",
+    .basicsize = sizeof(struct datapath),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_GC,
+    .slots = (PyType_Slot[]){{Py_tp_new, datapath_new},
+                             {Py_tp_dealloc, datapath_dealloc},
+                             {Py_tp_traverse, datapath_traverse},
+                             {Py_tp_methods, methods},
+                             {Py_tp_members, members},
+                             {0}},
+};

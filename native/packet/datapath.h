@@ -1,0 +1,76 @@
+/* A Datapath moves batches between one TUN queue and any number of lanes. It decides nothing:
+ * Python fills its two dicts, and its observer is handed whatever needs a decision.
+ * The Python side of all this is described in ibpy/ipoib/_packet.pyi. */
+#pragma once
+
+#include "lane.h"
+
+#include "coalesce.h"
+#include "segment.h"
+
+#define COUNTERS(X)                                                                                \
+    X(tx_packets)                                                                                  \
+    X(tx_bytes)                                                                                    \
+    X(rx_packets)                                                                                  \
+    X(rx_bytes)                                                                                    \
+    X(tun_reads)                                                                                   \
+    X(tun_writes)                                                                                  \
+    X(drop_runt)                                                                                   \
+    X(drop_bad_header)                                                                             \
+    X(drop_bad_length)                                                                             \
+    X(drop_bad_checksum)                                                                           \
+    X(drop_bad_offload)                                                                            \
+    X(drop_refused_by_host)                                                                        \
+    X(drop_send_queue_full)                                                                        \
+    X(drop_send_failed)
+
+struct counters {
+#define FIELD(name) unsigned long long name;
+    COUNTERS(FIELD)
+#undef FIELD
+};
+
+enum { BATCH = 64, STAGE_SIZE = 3 * TUN_LONGEST_READ };
+
+/* Packets read from TUN and not yet sent. They wait here while a lane is full. */
+struct stage {
+    struct departure packets[BATCH];
+    size_t count;
+    size_t next, next_segment;
+    bool in_use;
+    uint8_t bytes[STAGE_SIZE];
+};
+
+struct datapath {
+    PyObject_HEAD
+    int tun;
+    enum coalescing coalescing;
+    PyObject *hops;  /* {packed IP address: Hop} */
+    PyObject *lanes; /* {lane number: Lane} */
+    PyObject *observer;
+    PyObject *tap;           /* if set, it is called with every frame */
+    struct lane *held_up_by; /* the full lane that the stage waits for, or NULL */
+    struct counters counters;
+    struct stage stage;
+};
+
+extern PyType_Spec datapath_spec;
+
+PyObject *datapath_transmit(PyObject *self, PyObject *chain);
+PyObject *datapath_send(PyObject *self, PyObject *args);
+PyObject *datapath_send_frame(PyObject *self, PyObject *args);
+PyObject *datapath_complete(PyObject *self, PyObject *completions);
+
+/* These return -1 with an exception set if the Python that they call raises one. */
+
+/* Closes a lane and reports a completion's status or, with 0, takes the current exception. */
+int datapath_fail_lane(struct datapath *, struct lane *, int status);
+
+/* `hop` is None for a frame that was received. */
+int datapath_tap(struct datapath *, const uint8_t *frame, size_t length, PyObject *hop);
+
+static inline int discard_result(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}

@@ -1,0 +1,106 @@
+#include "segment.h"
+
+#include <string.h>
+
+#include "checksum.h"
+
+/* The size of the transport header, or 0 if it cannot be of the kind that TUN says. */
+static size_t transport_header_size(const struct departure *packet)
+{
+    const struct offload_header *offload = &packet->offload;
+    int kind = offload->kind & ~OFFLOAD_ECN;
+
+    if (kind == OFFLOAD_UDP)
+        return offload->checksum_offset == UDP_CHECKSUM ? UDP_SIZE : 0;
+    if (kind != (is_ipv4(packet->ip) ? OFFLOAD_TCPV4 : OFFLOAD_TCPV6) ||
+        offload->checksum_offset != TCP_CHECKSUM)
+        return 0;
+    size_t size = tcp_header_size(packet->ip + offload->checksum_start);
+    return size < TCP_SIZE ? 0 : size;
+}
+
+bool departure_parse(struct departure *packet, const uint8_t *read, size_t length)
+{
+    struct offload_header *offload = &packet->offload;
+
+    if (length < sizeof *offload)
+        return false;
+    memcpy(offload, read, sizeof *offload);
+    packet->ip = read + sizeof *offload;
+    packet->length = packet->longest = length - sizeof *offload;
+    packet->segments = 1;
+    if (!ip_header_fits(packet->ip, packet->length) || packet->length > IPV6_SIZE + IP_LONGEST)
+        return false;
+
+    if (!(offload->flags & OFFLOAD_NEEDS_CHECKSUM))
+        return offload->kind == OFFLOAD_NONE;
+    size_t start = offload->checksum_start;
+    if (start < ip_header_size(packet->ip) || start + offload->checksum_offset + 2 > packet->length)
+        return false;
+    if (offload->kind == OFFLOAD_NONE)
+        return true;
+
+    /* The header's own headers_size is only a hint. */
+    size_t transport = transport_header_size(packet);
+    packet->headers_size = start + transport;
+    if (!transport || !offload->segment_size || packet->headers_size >= packet->length)
+        return false;
+    size_t payload = packet->length - packet->headers_size;
+    packet->segments = (payload + offload->segment_size - 1) / offload->segment_size;
+    if (packet->segments > 1)
+        packet->longest = packet->headers_size + offload->segment_size;
+    return true;
+}
+
+static void store_checksum(const struct offload_header *offload, uint8_t *ip, uint64_t sum)
+{
+    uint16_t checksum = ~checksum_fold(sum);
+    if (!checksum && offload->checksum_offset == UDP_CHECKSUM)
+        checksum = 0xffff; /* to UDP, zero means "none" */
+    store16(ip + offload->checksum_start + offload->checksum_offset, checksum);
+}
+
+static size_t write_whole(const struct departure *packet, uint8_t *out)
+{
+    if (packet->offload.flags & OFFLOAD_NEEDS_CHECKSUM) {
+        size_t start = packet->offload.checksum_start;
+        memcpy(out, packet->ip, start);
+        store_checksum(&packet->offload, out,
+                       checksum_copy(out + start, packet->ip + start, packet->length - start));
+    } else {
+        memcpy(out, packet->ip, packet->length);
+    }
+    return packet->length;
+}
+
+size_t departure_write(const struct departure *packet, size_t segment, uint8_t *out)
+{
+    const struct offload_header *offload = &packet->offload;
+
+    if (offload->kind == OFFLOAD_NONE)
+        return write_whole(packet, out);
+
+    bool last = segment + 1 == packet->segments;
+    size_t headers = packet->headers_size, start = offload->checksum_start;
+    size_t skipped = segment * offload->segment_size;
+    size_t length = last ? packet->length - skipped : packet->longest;
+    uint8_t *transport = out + start;
+
+    memcpy(out, packet->ip, headers);
+    if (is_ipv4(out))
+        store16(out + IPV4_ID, load16(out + IPV4_ID) + segment);
+    ip_set_length(out, length);
+    if (offload->checksum_offset == UDP_CHECKSUM) {
+        store16(transport + UDP_LENGTH, length - start);
+    } else {
+        store32(transport + TCP_SEQUENCE, load32(transport + TCP_SEQUENCE) + skipped);
+        transport[TCP_FLAGS] &= ~((segment ? TCP_CWR : 0) | (last ? 0 : TCP_FIN | TCP_PSH));
+    }
+
+    /* The checksum field holds the pseudo-header of the uncut packet: swap its length for ours. */
+    uint64_t sum = (uint16_t)~checksum_fold(packet->length - start) + (length - start);
+    sum += checksum_sum(transport, headers - start);
+    sum += checksum_copy(out + headers, packet->ip + headers + skipped, length - headers);
+    store_checksum(offload, out, sum);
+    return length;
+}
