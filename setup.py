@@ -53,7 +53,7 @@ class BuildExtensions(build_ext):
         """The embedded device is no Python module, so its name has no ABI tag."""
         if fullname.endswith(SOFT_DEVICE):
             return f"{Path(*fullname.split('.'))}.so"
-        return super().get_ext_filename(fullname)
+        return str(super().get_ext_filename(fullname))  # type: ignore[no-untyped-call]
 
 
 setup(

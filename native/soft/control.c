@@ -84,6 +84,7 @@ EXPORT void ibpy_soft_write_port(struct fabric *fabric, unsigned port,
                                  const struct port_settings *settings)
 {
     port_write(fabric, port, settings);
+    nodes_catch_up();
 }
 
 /* After `after` operations, `count` fail with `code`. Code 0 disarms; QP number 0 means any. */
@@ -114,9 +115,10 @@ EXPORT void ibpy_soft_counters(struct fabric *fabric, unsigned port, uint64_t ev
     }
 }
 
-EXPORT void ibpy_soft_stop_capture(struct fabric *fabric)
+/* Does nothing if a capture to another file has taken over. */
+EXPORT void ibpy_soft_stop_capture(struct fabric *fabric, const char *path)
 {
-    if (fabric->shared->capture % 2) {
+    if (fabric->shared->capture % 2 && !strcmp(fabric->shared->capture_path, path)) {
         fabric->shared->capture++;
         slots_announce_change(fabric);
     }
@@ -131,7 +133,7 @@ EXPORT int ibpy_soft_start_capture(struct fabric *fabric, int file, const char *
         strlen(path) < PATH_MAX ? capture_write_preamble(file, settings.infiniband) : ENAMETOOLONG;
     if (error)
         return error;
-    ibpy_soft_stop_capture(fabric);
+    ibpy_soft_stop_capture(fabric, fabric->shared->capture_path);
     strcpy(fabric->shared->capture_path, path);
     fabric->shared->capture++;
     slots_announce_change(fabric);

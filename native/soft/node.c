@@ -94,6 +94,16 @@ void node_leave(struct node *node)
     pthread_mutex_unlock(&nodes_lock);
 }
 
+/* So that a change made from this process has raised its events by the time the call returns. */
+void nodes_catch_up(void)
+{
+    pthread_mutex_lock(&nodes_lock);
+    LIST_EACH (node, &nodes, struct node, entry)
+        if (node_lock(node))
+            node_unlock(node);
+    pthread_mutex_unlock(&nodes_lock);
+}
+
 static void before_fork(void)
 {
     pthread_mutex_lock(&nodes_lock);

@@ -110,6 +110,7 @@ static inline bool node_has_mail(struct node *node)
 /* node.c */
 struct node *node_join(const char *path);
 void node_leave(struct node *node);
+void nodes_catch_up(void);
 
 /* lock.c */
 struct node *node_lock(struct node *node); /* NULL in a forked child. */

@@ -1,0 +1,188 @@
+"""A fabric of embedded devices: a folder in shared memory that one user owns."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from ibpy._errors import InvalidArgument
+from ibpy._text import in_range, printable, quoted
+from ibpy.lab.soft._hold import Hold
+from ibpy.lab.soft._native import LIBRARY, MAX_PORTS, Settings, ask_for_path, check, controls
+from ibpy.lab.soft._port import SoftPort, read_settings
+from ibpy.lab.soft._spec import PortSpec, encode_host, store
+
+VARIABLE = "IBPY_SOFT_FABRIC"
+
+_PRIVATE = "private-"
+_MAX_NUMBERED_PORTS = 254  # as many as 192.0.2.0/24 has addresses
+
+
+class SoftFabric:
+    """The controls of one fabric. Get them from `create` or `attach`.
+
+    Attributes:
+        directory: where the fabric lives; the value of IBPY_SOFT_FABRIC that selects it.
+        ports: all of its ports, whichever host they belong to.
+    """
+
+    def __init__(self, directory: Path, *, owned: bool) -> None:
+        self.directory = directory
+        self._owned = owned
+        self._hold = Hold(directory)
+        with self._hold.reading() as handle:
+            self._default_host = controls().default_host(handle).decode()
+            self._hosts = [
+                read_settings(handle, index).host.decode()
+                for index in range(controls().port_count(handle))
+            ]
+        self.ports = tuple(
+            SoftPort(self._hold, index, host or f"soft{index}")
+            for index, host in enumerate(self._hosts)
+        )
+
+    @classmethod
+    def create(cls, ports: int | Sequence[PortSpec] = 2, *, default_host: str = "") -> Self:
+        """Makes a private fabric, which `close` removes.
+
+        Args:
+            ports: their settings, or just how many RoCE ports like soft0 and soft1.
+            default_host: stands in for SIM_HOST in processes that lack it.
+        """
+        table, host = _port_table(ports), encode_host(default_host)
+        home = ask_for_path(controls().home)
+        # The lock keeps a sweep away from a fabric that nobody holds yet.
+        with _locked(home, fcntl.LOCK_EX):
+            _sweep(home)
+            directory = Path(tempfile.mkdtemp(prefix=_PRIVATE, dir=home))
+            try:
+                array = (Settings * len(table))(*table)
+                check(
+                    controls().create(bytes(directory), array, len(table), host), "make", directory
+                )
+                return cls(directory, owned=True)
+            except BaseException:
+                shutil.rmtree(directory)
+                raise
+
+    @classmethod
+    def attach(cls, directory: str | os.PathLike[str] | None = None) -> Self:
+        """Controls a fabric that exists: by default the one whose devices this process would open.
+
+        Raises:
+            LabError: there is no fabric there, or it is another user's.
+        """
+        found = ask_for_path(controls().locate) if directory is None else Path(directory).resolve()
+        return cls(found, owned=False)
+
+    def close(self) -> None:
+        """Programs that have a device open keep it, but nobody new can reach them."""
+        if self._owned and self._hold.usable:
+            shutil.rmtree(self.directory, ignore_errors=True)
+        self._hold.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<SoftFabric {self.directory}>"
+
+    def port(self, name: str) -> SoftPort:
+        """The port of a simulated host, or of a device as this process would name it."""
+        own_host = os.environ.get("SIM_HOST") or self._default_host
+        pairs = list(zip(self._hosts, self.ports, strict=True))
+        visible = [port for host, port in pairs if host in ("", own_host)]
+        known = {f"soft{number}": port for number, port in enumerate(visible)}
+        known |= {host: port for host, port in reversed(pairs) if host}
+        if port := known.get(name.removesuffix(":1")):
+            return port
+        choices = printable(", ".join(list(known)[:16]))
+        raise InvalidArgument(f"the embedded fabric has no {quoted(name)}; choose from {choices}")
+
+    def environment(self) -> dict[str, str]:
+        """The variables that put any verbs program on this fabric, in place of real devices."""
+        with suppress(FileExistsError):
+            (self.directory / "libibverbs.so.1").symlink_to(LIBRARY)
+        search_path = filter(None, [str(self.directory), os.environ.get("LD_LIBRARY_PATH")])
+        return {
+            VARIABLE: str(self.directory),
+            "LD_LIBRARY_PATH": os.pathsep.join(search_path),
+            "IBPY_DEVICE": "soft0",
+        }
+
+    @contextmanager
+    def activated(self) -> Iterator[Self]:
+        """Within the block, `ibpy.open("soft0")` here and in new processes means this fabric."""
+        before = os.environ.get(VARIABLE)
+        os.environ[VARIABLE] = str(self.directory)
+        try:
+            yield self
+        finally:
+            if before is None:
+                os.environ.pop(VARIABLE, None)
+            else:
+                os.environ[VARIABLE] = before
+
+    @contextmanager
+    def capture(self, file: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes every packet that is sent within the block to a pcap file.
+
+        A fabric has one capture at a time; a new one ends the one before.
+        """
+        path = Path(file).resolve()
+        if path.exists() and not path.is_file():  # a pipe would block the senders
+            raise InvalidArgument(f"{quoted(os.fspath(file), 200)} is not a regular file")
+        with path.open("wb") as stream, self._hold.writing() as handle:
+            code = controls().start_capture(handle, stream.fileno(), bytes(path))
+        if code:
+            raise OSError(code, os.strerror(code), os.fspath(file))
+        try:
+            yield
+        finally:
+            if self._hold.usable:
+                with self._hold.writing() as handle:
+                    controls().stop_capture(handle, bytes(path))
+
+
+def _port_table(ports: int | Sequence[PortSpec]) -> list[Settings]:
+    if isinstance(ports, int):
+        count = in_range("the number of devices", ports, 1, _MAX_NUMBERED_PORTS)
+        table = [Settings() for _ in range(count)]
+        for index, settings in enumerate(table):
+            controls().port_defaults(index, settings)
+        return table
+    table = [Settings() for _ in range(in_range("the number of ports", len(ports), 1, MAX_PORTS))]
+    if len({spec.infiniband for spec in ports}) > 1:
+        raise InvalidArgument("a fabric's ports must be all InfiniBand or all RoCE")
+    for spec, settings in zip(ports, table, strict=True):
+        store(spec, settings)
+    return table
+
+
+@contextmanager
+def _locked(directory: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, how)
+        try:
+            yield
+        finally:  # closing is not enough if another thread has forked meanwhile
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+def _sweep(home: Path) -> None:
+    """Removes the fabrics whose makers were killed. Every user of a fabric holds a lock on it."""
+    for directory in home.glob(f"{_PRIVATE}*"):
+        with suppress(OSError), _locked(directory, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(directory)

@@ -1,0 +1,55 @@
+"""A controller's hold on a fabric: the native handle, behind the locks that make it safe to use."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ibpy._errors import ClosedError
+from ibpy.lab.soft._native import check, controls
+
+
+class Hold:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._handle = ctypes.c_void_p()
+        self._threads = threading.Lock()
+        check(controls().attach(bytes(directory), ctypes.byref(self._handle)), "use", directory)
+        self._detach = weakref.finalize(self, controls().detach, self._handle)
+        self._detach.atexit = False  # a daemon thread may still be using it
+        self._pid = os.getpid()
+
+    @property
+    def usable(self) -> bool:
+        return self._detach.alive and self._pid == os.getpid()
+
+    @contextmanager
+    def reading(self) -> Iterator[ctypes.c_void_p]:
+        if self._pid != os.getpid():
+            raise ClosedError(
+                f"this hold on {self.directory} is the parent process's; attach again"
+            )
+        with self._threads:
+            if not self.usable:
+                raise ClosedError(f"the fabric {self.directory} is closed")
+            yield self._handle
+
+    @contextmanager
+    def writing(self) -> Iterator[ctypes.c_void_p]:
+        """Also keeps out the controllers of other processes."""
+        with self.reading() as handle:
+            check(controls().lock(handle, True), "lock", self.directory)
+            try:
+                yield handle
+            finally:
+                controls().lock(handle, False)
+
+    def release(self) -> None:
+        if self.usable:
+            with self._threads:
+                self._detach()

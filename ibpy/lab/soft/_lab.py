@@ -1,0 +1,27 @@
+"""`ibpy lab run --on soft`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from ibpy.lab._fabric import LocalFabric, lab_environment, option
+from ibpy.lab.soft._fabric import SoftFabric
+
+
+@dataclass(frozen=True, kw_only=True)
+class Soft(LocalFabric):
+    """A private fabric of embedded devices, in place of the machine's libibverbs."""
+
+    devices: int = option(2, "How many devices the fabric has.")
+    capture: Path | None = option(None, "Write all its traffic to this pcap file.")  # noqa: RUF009
+
+    @contextmanager
+    def up(self) -> Iterator[dict[str, str]]:
+        with (
+            SoftFabric.create(self.devices) as fabric,
+            fabric.capture(self.capture) if self.capture else nullcontext(),
+        ):
+            yield fabric.environment() | lab_environment("soft", [p.name for p in fabric.ports])
