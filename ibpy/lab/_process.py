@@ -143,6 +143,8 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
     # At a terminal the command stays in our process group, so that job control works and Ctrl-C
     # reaches it directly. Elsewhere it gets its own, so that we can signal its children too.
     interactive = in_foreground(job.stdin)
+    early: list[int] = []
+    signals.relay = early.append
     try:
         process = subprocess.Popen(
             job.command,
@@ -169,6 +171,8 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
             send(number)
 
     signals.relay = relay
+    for number in early:
+        relay(number)
     try:
         status = process.wait(job.timeout)
     except subprocess.TimeoutExpired:

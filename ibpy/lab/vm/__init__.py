@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import format_size, in_range, parse_size, quoted
-from ibpy.lab._errors import GuestCrash, LabError
+from ibpy.lab._errors import GuestCrash
 from ibpy.lab._fabric import Fabric, lab_environment, option
 from ibpy.lab._process import SBIN, Job, Signals
 from ibpy.lab._progress import note
@@ -63,9 +64,11 @@ class VM(Fabric):
                 with ExitStack() as stack:
                     return attempt.run(self._wired(machine, stack), environments)
             except GuestCrash as crash:
-                repeatable = self.rerun or not attempt.started
-                if not (_EMULATOR_BUG in crash.console and repeatable and boots < _BOOTS):
+                if _EMULATOR_BUG not in crash.console or boots == _BOOTS:
                     raise
+                if attempt.started and not self.rerun:
+                    hint = "That is a rare bug of QEMU's emulation; --rerun starts again after it."
+                    raise GuestCrash(f"{crash}\n{hint}", crash.console) from None
                 note('the guest met the emulator\'s "int3" bug; booting again')
 
     def _machine(self, job: Job) -> Machine:
@@ -107,11 +110,13 @@ class VM(Fabric):
 
 
 def _shares(job: Job) -> list[Path]:
-    """The folders to mount for writing. One inside another needs no mount of its own."""
+    """The folders to mount for writing. Only a virtual environment is mounted inside another."""
     if refused := [folder for folder in job.share if _belongs_to_guest(folder)]:
-        raise LabError(f"the guest has a {refused[0]} of its own; share another folder")
+        raise InvalidArgument(f"the guest has a {refused[0]} of its own; share another folder")
     folders = {folder for folder in (job.cwd, *job.share) if not _belongs_to_guest(folder)}
-    return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+    shares = sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+    venv = Path(sys.prefix).resolve()
+    return shares if folders.isdisjoint(venv.parents) else [*shares, venv]
 
 
 def _belongs_to_guest(folder: Path) -> bool:

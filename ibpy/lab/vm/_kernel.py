@@ -66,8 +66,8 @@ class OwnKernel:
 
     @property
     def identity(self) -> str:
-        files = self.kernel.image, self.kernel.modules / "modules.dep"
-        return " ".join(f"{file} {file.stat().st_mtime_ns}" for file in files)
+        files = self.kernel.image, *sorted(self.kernel.modules.rglob("*.ko*"))
+        return repr([(str(file), file.stat().st_mtime_ns, file.stat().st_size) for file in files])
 
     def fetch(self, scratch: Path) -> Kernel:
         return self.kernel

@@ -110,6 +110,7 @@ class Machine:
         settings = {
             "modules": " ".join(self.image.modules),
             "python": os.path.realpath(sys.executable),
+            "venv": os.path.realpath(sys.prefix),
             "ip": self.programs.ip,
             "rdma": self.programs.rdma,
             "guest": str(self.number),
