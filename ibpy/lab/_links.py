@@ -1,0 +1,110 @@
+"""Making rxe and siw links on the running kernel, and saying why that cannot be done."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ipaddress import IPv4Network
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ibpy.lab._errors import LabError
+from ibpy.lab._process import which
+
+MODULES = {"rxe": "rdma_rxe", "siw": "siw"}
+_SYS = Path("/sys")
+_STATUS = Path("/proc/self/status")
+_CAP_NET_ADMIN = 12
+_ADDRESSES = IPv4Network("198.18.0.0/15")  # set aside for benchmarks by RFC 2544
+_MTU = 9000
+_USE_A_GUEST = "use `ibpy lab run --on vm`"
+
+
+def kinds() -> list[str]:
+    """The kinds of link that this kernel has a module for."""
+    return [kind for kind, module in MODULES.items() if _has_module(module)]
+
+
+def obstacle(wanted: tuple[str, ...] = tuple(MODULES)) -> str | None:
+    """Why this process can make none of those kinds of link, with the fix. None if it can."""
+    if set(wanted).isdisjoint(kinds()):
+        return (
+            f"this kernel has no {' or '.join(MODULES[kind] for kind in wanted)} module; install "
+            f"it (on Ubuntu: linux-modules-extra-{os.uname().release}) or {_USE_A_GUEST}"
+        )
+    capabilities = re.findall(r"CapEff:\s*(\w+)", _STATUS.read_text())[0]
+    if not int(capabilities, 16) >> _CAP_NET_ADMIN & 1:
+        return (
+            f"making {' or '.join(wanted)} links needs root; "
+            f"use `sudo ibpy lab run --on host` or {_USE_A_GUEST}"
+        )
+    return None
+
+
+@contextmanager
+def links(kind: str) -> Iterator[list[str]]:
+    """Two rxe devices on a veth pair, or one siw device, on network devices of their own."""
+    from pyroute2 import IPRoute, NetlinkError
+
+    if reason := obstacle((kind,)):
+        raise LabError(reason)
+    with ExitStack() as stack:
+        try:
+            for module in MODULES[kind], "ib_uverbs", "rdma_ucm":
+                _modprobe(module)
+            route = stack.enter_context(IPRoute())
+            wires = _add_pair(route, stack)
+            devices = [_add_device(kind, wire) for wire in wires[: 2 if kind == "rxe" else 1]]
+        except NetlinkError as error:
+            raise LabError(
+                f"the kernel refused to make a {kind} link ({os.strerror(error.code)}); "
+                f"in a container, or without veth, {_USE_A_GUEST}"
+            ) from None
+        yield devices
+
+
+def _has_module(name: str) -> bool:
+    return (_SYS / "module" / name).exists() or _modprobe("--dry-run", name)
+
+
+def _modprobe(*arguments: str) -> bool:
+    program = which("modprobe")
+    return bool(program and subprocess.call([program, "--quiet", *arguments]) == 0)
+
+
+def _add_pair(route: Any, stack: ExitStack) -> list[str]:
+    """A veth pair. Its number gives its subnet, so labs side by side cannot collide."""
+    from pyroute2 import NetlinkError
+
+    for number, subnet in enumerate(_ADDRESSES.subnets(new_prefix=30)):  # noqa: B007
+        names = [f"ibpy{number}{end}" for end in "ab"]
+        try:
+            route.link("add", ifname=names[0], kind="veth", peer=names[1])
+            break
+        except NetlinkError as error:
+            if error.code != errno.EEXIST:
+                raise
+    indexes = [route.link_lookup(ifname=name)[0] for name in names]
+    stack.callback(route.link, "del", index=indexes[0])  # the RDMA devices go with it
+    for name, index, address in zip(names, indexes, subnet.hosts(), strict=True):
+        # Both ends are in one namespace, so packets arrive from this machine's own addresses.
+        settings = Path("/proc/sys/net/ipv4/conf", name)
+        (settings / "accept_local").write_text("1")
+        (settings / "rp_filter").write_text("2")
+        route.addr("add", index=index, address=str(address), prefixlen=subnet.prefixlen)
+        route.link("set", index=index, mtu=_MTU, state="up")
+    return names
+
+
+def _add_device(kind: str, wire: str) -> str:
+    from ibpy.lab._nldev import add_link
+
+    names = (f"{kind}{number}" for number in count())
+    name = next(name for name in names if not (_SYS / "class/infiniband" / name).exists())
+    add_link(name, kind, wire)
+    return name

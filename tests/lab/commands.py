@@ -1,0 +1,44 @@
+"""Running `ibpy lab run` as a user would, and watching processes."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+LAB_RUN = [sys.executable, "-m", "ibpy", "lab", "run"]
+
+
+def lab_run(*arguments, **options):
+    options.setdefault("input", b"")
+    return subprocess.run([*LAB_RUN, *arguments], capture_output=True, **options)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def children(pid):
+    """The processes whose parent is `pid`."""
+    pids = (int(folder.name) for folder in Path("/proc").glob("[0-9]*"))
+    return [child for child in pids if _status(child)[1:2] == [str(pid)]]
+
+
+def is_running(pid):
+    return _status(pid)[:1] not in ([], ["Z"])
+
+
+def _status(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def write_program(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)

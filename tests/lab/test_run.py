@@ -1,0 +1,151 @@
+"""What holds for a command on any fabric of this machine, and the command line."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+import ibpy.lab
+from ibpy._errors import InvalidArgument, Timeout
+from ibpy.lab import _process
+from ibpy.lab._fabric import lab_environment
+from tests.lab.commands import is_running, lab_run, wait_until
+
+
+class Toy(ibpy.lab.LocalFabric):
+    taken_down = False
+
+    @contextmanager
+    def up(self):
+        try:
+            yield lab_environment("toy", ["toy0", "toy1"])
+        finally:
+            self.taken_down = True
+
+
+def on_toy(script):
+    """A process that runs a shell script on the toy fabric, and says when that was taken down."""
+    program = f"""if True:
+        import sys
+        from {__name__} import Toy
+        toy = Toy()
+        status = toy.run(["sh", "-c", sys.argv[1]])
+        print("down" * toy.taken_down)
+        sys.exit(status)"""
+    return [sys.executable, "-c", program, script]
+
+
+def test_the_command_knows_its_lab(capfd, tmp_path):
+    program = (
+        "import os, ibpy.lab; print(ibpy.lab.current(), os.environ['IBPY_DEVICE'], os.getcwd())"
+    )
+    assert Toy().run([sys.executable, "-c", program], cwd=tmp_path) == 0
+    lab = "Lab(name='toy', devices=('toy0', 'toy1'), emulated=False)"
+    assert capfd.readouterr().out == f"{lab} toy0 {tmp_path}\n"
+
+
+def test_the_callers_variables_win(capfd):
+    Toy().run(["printenv", "IBPY_DEVICE"], env={"IBPY_DEVICE": "toy1"})
+    assert capfd.readouterr().out == "toy1\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        (["sh", "-c", "exit 3"], 3, ""),
+        (["sh", "-c", "kill -SEGV $$"], 139, ""),
+        (["no-such\x1b"], 127, "ibpy: no-such\\x1b: command not found\n"),
+        ([os.devnull], 126, "ibpy: /dev/null: Permission denied\n"),
+    ],
+)
+def test_statuses_are_a_shells(command, status, message, capfd):
+    assert Toy().run(command) == status
+    assert capfd.readouterr().err == message
+
+
+def test_the_time_limit_ends_children_that_ignore_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(_process, "_SECONDS_TO_STOP", 0.1)
+    toy = Toy()
+    script = "trap '' TERM; sleep 100 & echo $! > pid; wait"
+    with pytest.raises(Timeout), (tmp_path / "empty").open("w+") as stdin:
+        toy.run(["sh", "-c", script], cwd=tmp_path, timeout=1, stdin=stdin)
+    assert toy.taken_down
+    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_reaches_the_command_before_the_fabric_goes(number, pytestconfig):
+    script = "trap 'echo caught; exit 5' INT TERM HUP; echo up; while :; do sleep 0.1; done"
+    with subprocess.Popen(
+        on_toy(script),
+        cwd=pytestconfig.rootpath,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as lab:
+        assert lab.stdout.readline() == b"up\n"
+        lab.send_signal(number)
+        assert lab.stdout.read() == b"caught\ndown\n"
+    assert lab.returncode == 5
+
+
+def test_ctrl_c_at_a_terminal_arrives_once(pytestconfig):
+    script = """trap 'echo caught; caught=yes' INT; echo up > /dev/tty
+        until [ $caught ]; do sleep 0.05; done; sleep 0.3; read status; exit $status"""
+    ours, theirs = pty.openpty()
+    with subprocess.Popen(
+        on_toy(script),
+        cwd=pytestconfig.rootpath,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: _take_terminal(theirs),
+    ) as lab:
+        assert os.read(ours, 2) == b"up"
+        os.write(ours, b"\x03")
+        assert lab.stdout.readline() == b"caught\n"
+        os.write(ours, b"6\n")
+        assert lab.stdout.read() == b"down\n"
+    os.close(ours)
+    os.close(theirs)
+    assert lab.returncode == 6
+
+
+def _take_terminal(terminal):
+    output = os.dup(1)
+    os.login_tty(terminal)
+    os.dup2(output, 1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"command": "ls -l"}, {"command": []}, {"timeout": float("nan")}, {"cwd": "/no/such"}],
+)
+def test_bad_arguments_are_refused_before_the_fabric_comes_up(arguments):
+    toy = Toy()
+    with pytest.raises(InvalidArgument):
+        toy.run(**{"command": ["true"]} | arguments)
+    assert not toy.taken_down
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--on moon -- true", "'moon' is not one of"),
+        ("--on vm", "Missing argument"),
+        ("--on host --cpus 4 -- true", "--cpus does not apply to --on host"),
+        ("--on vm --guests 3 -- true", "guests must be from 1 to 2"),
+        ("--on vm --memory lots -- true", "memory must be a whole number"),
+        ("--on vm --memory 4 -- true", "memory must be at least 256 MiB"),
+        ("--on vm --timeout 0 -- true", "timeout must be a positive"),
+        ("--on vm --modules /lib -- true", "give --kernel as well"),
+        ("--on vm --share /proc -- true", "the guest has a /proc of its own"),
+    ],
+)
+def test_wrong_usage_gets_one_line(arguments, message):
+    result = lab_run(*arguments.split())
+    (line,) = result.stderr.decode().splitlines()
+    assert message in line
+    assert (result.returncode, result.stdout) == (2, b"")
