@@ -1,0 +1,59 @@
+"""What `@pytest.mark.rdma(...)` can ask of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import pytest
+
+from ibpy.testing._selection import is_embedded
+
+if TYPE_CHECKING:
+    from ibpy.verbs import Device
+
+
+def skip_unless(device: Device, needs: Iterable[object]) -> None:
+    from ibpy.verbs import Feature
+
+    for need in needs:
+        name = str(getattr(need, "name", need)).lower().replace("-", "_")
+        if name in _SERVICES:
+            reason = _SERVICES[name](device)
+        elif feature := Feature.__members__.get(name.upper()):
+            reason = None if device.supports(feature) else "the device does not support it"
+        else:
+            known = ", ".join([*map(str.lower, Feature.__members__), *_SERVICES])
+            pytest.fail(f"pytest.mark.rdma: {need!r} is not one of {known}", pytrace=False)
+        if reason:
+            pytest.skip(f"needs {name}, but on {device.name} {reason}")
+
+
+def _why_no_rdma_cm(device: Device) -> str | None:
+    from ibpy.verbs import _rdmacm
+
+    try:
+        _rdmacm.require(device.name)
+    except _rdmacm.Unavailable as error:
+        return error.strerror
+    return None
+
+
+def _why_no_sa(device: Device) -> str | None:
+    from ibpy.verbs import LinkLayer
+
+    port = device.port.query()
+    if port.link_layer is not LinkLayer.INFINIBAND:
+        return "the port is Ethernet; `ibpy lab run --on ibsim` simulates InfiniBand"
+    return None if port.sm_lid else "the port knows of no subnet manager"
+
+
+def _why_not_real(device: Device) -> str | None:
+    return "the device is the embedded one" if is_embedded(device.name) else None
+
+
+_SERVICES: dict[str, Callable[[Device], str | None]] = {
+    "rdma_cm": _why_no_rdma_cm,
+    "sa": _why_no_sa,
+    "real": _why_not_real,
+}

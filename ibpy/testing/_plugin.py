@@ -1,0 +1,96 @@
+"""The options, the marker, and running each test once on each device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pytest
+
+import ibpy
+from ibpy.testing._needs import skip_unless
+from ibpy.testing._selection import selection
+from ibpy.testing._summary import DEVICE_PROPERTY, Summary
+
+_PARAMETER = "rdma_device_name"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("rdma", "RDMA devices (ibpy)")
+    group.addoption(
+        "--rdma-device",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="Run RDMA tests on this device (may be repeated). "
+        "Default: each usable device, or else the embedded soft0.",
+    )
+    group.addoption(
+        "--rdma-required",
+        action="store_true",
+        help="Fail if there is no real device, or if no RDMA test ran.",
+    )
+    group.addoption(
+        "--rdma-table",
+        action="store_true",
+        help="End with a table of each RDMA test's outcome on each device.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        'rdma(*needs): an RDMA test, skipped on a device that lacks a need such as "ud", '
+        '"atomics", "rdma_cm", "sa" or "real"',
+    )
+    if not hasattr(config, "workerinput"):  # under xdist, only the controller sees every result
+        config.pluginmanager.register(Summary(config))
+
+
+def _is_asked_for(config: pytest.Config) -> bool:
+    return bool(config.getoption("rdma_required") or config.getoption("rdma_device"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if _is_asked_for(session.config):
+        chosen = selection(session.config)
+        if session.config.getoption("rdma_required") and not chosen.has_real_device:
+            reasons = chosen.remarks or [f"{chosen.devices[0]} is the embedded device"]
+            message = f"--rdma-required needs a real device; {'; '.join(reasons)}"
+            pytest.exit(message, pytest.ExitCode.TESTS_FAILED)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if _PARAMETER in metafunc.fixturenames:
+        devices = selection(metafunc.config).devices
+        metafunc.parametrize(_PARAMETER, devices, indirect=True, scope="session")
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """Marks what uses a fixture of ours, so that `-m rdma` selects every RDMA test."""
+    if device := _device_of(item):
+        item.add_marker("rdma")
+        item.user_properties.append((DEVICE_PROPERTY, device))
+    elif item.get_closest_marker("rdma"):
+        item.user_properties.append((DEVICE_PROPERTY, selection(item.config).devices[0]))
+
+
+def pytest_report_collectionfinish(
+    config: pytest.Config, items: Sequence[pytest.Item]
+) -> list[str]:
+    """Ends the header. Any earlier, and a run without RDMA tests would look for devices too."""
+    if any(item.get_closest_marker("rdma") for item in items):
+        return selection(config).describe()
+    return []
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Checks the needs of a marked test that does not use `rdma_device`, which would do so."""
+    needs = [need for marker in item.iter_markers("rdma") for need in marker.args]
+    if needs and "rdma_device" not in getattr(item, "fixturenames", ()):
+        with ibpy.open(str(dict(item.user_properties)[DEVICE_PROPERTY])) as device:
+            skip_unless(device, needs)
+
+
+def _device_of(item: pytest.Item) -> str | None:
+    return item.callspec.params.get(_PARAMETER) if hasattr(item, "callspec") else None
