@@ -17,6 +17,7 @@ from ibpy.lab._errors import LabError
 from ibpy.lab._process import which
 
 MODULES = {"rxe": "rdma_rxe", "siw": "siw"}
+PREFIX = "ibpy"  # of the network interfaces made here
 _SYS = Path("/sys")
 _STATUS = Path("/proc/self/status")
 _CAP_NET_ADMIN = 12
@@ -30,6 +31,11 @@ def kinds() -> list[str]:
     return [kind for kind, module in MODULES.items() if _has_module(module)]
 
 
+def has_capability(number: int) -> bool:
+    (effective,) = re.findall(r"CapEff:\s*(\w+)", _STATUS.read_text())
+    return bool(int(effective, 16) >> number & 1)
+
+
 def obstacle(wanted: tuple[str, ...] = tuple(MODULES)) -> str | None:
     """Why this process can make none of those kinds of link, with the fix. None if it can."""
     if set(wanted).isdisjoint(kinds()):
@@ -37,8 +43,7 @@ def obstacle(wanted: tuple[str, ...] = tuple(MODULES)) -> str | None:
             f"this kernel has no {' or '.join(MODULES[kind] for kind in wanted)} module; install "
             f"it (on Ubuntu: linux-modules-extra-{os.uname().release}) or {_USE_A_GUEST}"
         )
-    capabilities = re.findall(r"CapEff:\s*(\w+)", _STATUS.read_text())[0]
-    if not int(capabilities, 16) >> _CAP_NET_ADMIN & 1:
+    if not has_capability(_CAP_NET_ADMIN):
         return (
             f"making {' or '.join(wanted)} links needs root; "
             f"use `sudo ibpy lab run --on host` or {_USE_A_GUEST}"
@@ -82,7 +87,7 @@ def _add_pair(route: Any, stack: ExitStack) -> list[str]:
     from pyroute2 import NetlinkError
 
     for number, subnet in enumerate(_ADDRESSES.subnets(new_prefix=30)):  # noqa: B007
-        names = [f"ibpy{number}{end}" for end in "ab"]
+        names = [f"{PREFIX}{number}{end}" for end in "ab"]
         try:
             route.link("add", ifname=names[0], kind="veth", peer=names[1])
             break
