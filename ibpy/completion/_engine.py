@@ -72,12 +72,14 @@ class Engine:
         self.strategy: Strategy = _choose("strategy", strategy, STRATEGIES, Strategy)
         self.sender: Sender = _choose("sender", sender, SENDERS, Sender)
         budget = in_range("budget", budget, 1, MAX_BUDGET)
-        self.send_cq, self.recv_cq = self.layout.create_cqs(
-            device,
-            in_range("send_depth", send_depth, 1, device.limits.max_cqe),
-            in_range("recv_depth", recv_depth, 1, device.limits.max_cqe),
-        )
+        largest = device.limits.max_cqe
+        recv_depth = in_range("recv_depth", recv_depth, 1, largest - 1)
+        send_depth = in_range("send_depth", send_depth, 1, largest - recv_depth)
+        # Near a full CQ the ring signals sends of its own accord, which would undo the chains.
+        with_slack = min(send_depth + self.sender.chain, largest - recv_depth)
+        self.send_cq, self.recv_cq = self.layout.create_cqs(device, with_slack, recv_depth)
         self.error: BaseException | None = None
+        self._chain = self.sender.chain_for(send_depth)
         self._on_error = on_error
         self._error_reported = on_error is not None
         self._pid = os.getpid()
@@ -109,7 +111,7 @@ class Engine:
         """
         with self._lock:
             self._require_not_stopped()
-            source = Source(transmit, fd, self.sender.chain, self._stalls, self._reaper)
+            source = Source(transmit, fd, self._chain, self._stalls, self._reaper)
             self._sources.append(source)
             if self._started:
                 self._spawn("source", source._run)
@@ -146,7 +148,7 @@ class Engine:
                 f"{len(messages)} messages need as many wr_ids, not {len(wr_ids)}"
             )
         self.reap()
-        count, chain = min(len(messages), qp.send_room), self.sender.chain
+        count, chain = min(len(messages), qp.send_room), self.sender.chain_for(qp.max_send_wr)
         for start in range(0, count, chain):
             end = min(start + chain, count)
             if end - start == 1:

@@ -14,6 +14,10 @@ class Sender:
     name: str
     chain: int
 
+    def chain_for(self, depth: int) -> int:
+        """Half a queue at most, so that one half can drain while the other is filled."""
+        return max(1, min(self.chain, depth // 2))
+
 
 class Each(Sender):
     """Posts and signals every packet alone."""
