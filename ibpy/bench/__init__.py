@@ -1,0 +1,24 @@
+"""The benchmark behind `ibpy bench cq`: which way of handling completions is best on a fabric.
+
+Make a `Plan`, `run` it, and read the `document` of the `Run` that comes back.
+"""
+
+from ibpy.bench._errors import BenchError
+from ibpy.bench._plan import WORKLOADS, Plan, Settings
+from ibpy.bench._results import Run
+from ibpy.bench._session import run
+from ibpy.bench._store import document, load, save
+from ibpy.bench._summary import compare
+
+__all__ = [
+    "WORKLOADS",
+    "BenchError",
+    "Plan",
+    "Run",
+    "Settings",
+    "compare",
+    "document",
+    "load",
+    "run",
+    "save",
+]

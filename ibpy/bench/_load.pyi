@@ -1,0 +1,46 @@
+"""The load generator, native/load. Every call releases the GIL while it works.
+
+`tally` is `Tally.words`. A `rate` is in packets, or for bytes in bytes, a second; 0 is unlimited.
+"""
+
+from array import array
+
+from ibpy.verbs import Completions, Destination, MemoryRegion, QueuePair
+
+_Slots = tuple[MemoryRegion, memoryview, int]  # a region, its view, and the size of one slot
+
+def send_datagrams(fd: int, stream: int, size: int, seconds: float, rate: float, /) -> int:
+    """Returns how many it sent."""
+
+def receive_datagrams(fd: int, tally: array[int], size: int, /) -> int: ...
+def send_bytes(fd: int, least: int, seconds: float, rate: float, /) -> int:
+    """Writes at least `least` bytes at a time, and returns how many in all."""
+
+def receive_bytes(fd: int, tally: array[int], /) -> int: ...
+def echo(fd: int, /) -> int: ...
+def ping(
+    fd: int, tally: array[int], size: int, seconds: float, patience_ms: int, samples: array[int], /
+) -> int:
+    """Makes round trips until `samples` is full of nanoseconds, or for `seconds` if it is empty.
+
+    Returns how many packets it sent. One that has no echo after `patience_ms` is given up.
+    """
+
+def post(
+    qp: QueuePair,
+    to: Destination,
+    slots: _Slots,
+    position: int,
+    stream: int,
+    sequence: int,
+    size: int,
+    count: int,
+    chain: int,
+    /,
+) -> int:
+    """Posts up to `count` packets from the slots after `position`, and returns how many."""
+
+def take(
+    done: Completions, qp: QueuePair, slots: _Slots, tally: array[int], /
+) -> list[tuple[int, int]]:
+    """Checks and reposts the receives. Returns (stream, sequence) for other streams' packets."""

@@ -1,0 +1,128 @@
+"""A node: the process that holds one end of the link and does as the coordinator asks.
+
+It is a process of its own so that the two ends do not share a GIL, so that it can enter a user
+namespace, and so that killing it releases everything. Run as: -m ibpy.bench._node FD [DEVICE]
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import ibpy
+from ibpy.bench._environment import Environment, describe
+from ibpy.bench._errors import BenchError
+from ibpy.bench._protocol import Channel, Counts, Request, Setup
+from ibpy.bench._statistics import Histogram
+from ibpy.bench._verbs_workload import VerbsWorkload, idle_return_us
+from ibpy.bench._workload import PING_PATIENCE, Workload
+
+if TYPE_CHECKING:
+    from ibpy.ipoib import Namespace
+
+
+class Node:
+    """Has a method for each step of the protocol. Steps out of order raise, and end the node."""
+
+    _device: ibpy.Device
+
+    def __init__(self, device_name: str | None) -> None:
+        self._device_name = device_name
+        self._resources = ExitStack()
+        self._current: Workload | None = None
+
+    def answer(self, request: Request) -> object:
+        value = getattr(self, request.step)(request)
+        if self._current:
+            self._current.engine.check()
+        return value
+
+    def hello(self, request: Request) -> Environment:
+        no_link_because = None
+        if request.needs_link:
+            from ibpy.ipoib._namespace import gain_tun_privilege
+
+            try:
+                gain_tun_privilege()  # before the device, which may start threads
+            except ibpy.Error as error:
+                no_link_because = str(error)
+        self._device = ibpy.open(self._device_name)
+        if not self._device.supports(ibpy.Feature.UD):
+            raise BenchError(f"the benchmark needs UD queue pairs, which {self._device.name} lacks")
+        return describe(self._device, no_link_because)
+
+    def open(self, request: Request) -> str:
+        assert request.setup
+        if self._current:
+            raise BenchError("the last trial is still open")
+        self._current = self._make_workload(request.setup)
+        return self._current.address
+
+    def connect(self, request: Request) -> None:
+        self._workload.connect(request.peer)
+
+    def flush(self, request: Request) -> None:
+        self._workload.flush(request.seconds)
+
+    def ping(self, request: Request) -> Histogram:
+        if not request.count:
+            return Histogram()
+        samples = self._workload.round_trips(request.count, request.seconds, PING_PATIENCE)
+        return Histogram.of(samples)
+
+    def begin(self, request: Request) -> None:
+        self._workload.begin()
+
+    def send(self, request: Request) -> None:
+        self._workload.send(request.seconds)
+
+    def end(self, request: Request) -> Counts:
+        return self._workload.end()
+
+    def close(self, request: Request) -> float:
+        workload, self._current = self._workload, None
+        self._resources.close()
+        return idle_return_us(self._device, workload.setup) if workload.leads else 0
+
+    def finish(self, request: Request) -> None:
+        pass
+
+    @property
+    def _workload(self) -> Workload:
+        if not self._current:
+            raise BenchError("no trial is open")
+        return self._current
+
+    @cached_property
+    def _namespace(self) -> Namespace:
+        from ibpy.ipoib import Namespace
+
+        return Namespace()
+
+    def _make_workload(self, setup: Setup) -> Workload:
+        if setup.cell.workload == "verbs":
+            return VerbsWorkload(setup, self._resources, self._device)
+        from ibpy.bench._link_workloads import link_workload  # its imports are slow
+
+        return link_workload(setup)(setup, self._resources, self._device, self._namespace)
+
+
+def serve(coordinator: Channel, node: Node) -> None:
+    try:
+        while True:
+            coordinator.send(node.answer(coordinator.receive(Request, timeout=None)))
+    except Exception as error:
+        ours = isinstance(error, ibpy.Error)
+        with suppress(BenchError):
+            coordinator.send_error(str(error) if ours else f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    descriptor, *device = sys.argv[1:]
+    channel = Channel(socket.socket(fileno=int(descriptor)), "the coordinator")
+    serve(channel, Node(device[0] if device else None))
+    os._exit(0)  # threads of a failed trial may still be in the load generator

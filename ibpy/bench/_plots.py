@@ -1,0 +1,137 @@
+"""Plots of a run's document, as SVG. Needs matplotlib."""
+
+import io
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ibpy._text import printable
+from ibpy.bench._claims import NO_DIFFERENCE
+from ibpy.bench._summary import Document
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_LAYOUT_COLOURS = {"shared": "#0072b2", "split": "#d55e00", "split-lazy": "#009e73"}
+_VERDICT_COLOURS = {"holds": "#009e73", "reversed": "#d55e00", NO_DIFFERENCE: "#777777"}
+_WIDEST_RATIO = 16
+_STYLE = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e5e5e5",
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ibpy",  # the same data gives the same file
+    "text.parse_math": False,
+}
+_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+
+
+class _Quantity(NamedTuple):
+    label: str
+    value: Callable[[Document], float | None]
+    interval: str
+    logarithmic: bool = False
+
+
+THROUGHPUT = _Quantity("Mbit/s", lambda r: r["throughput_mbps"], "throughput_interval")
+_QUANTITIES = (
+    THROUGHPUT,
+    _Quantity("median round trip, us", lambda r: r["latency_us"]["p50"], "latency_interval", True),
+    _Quantity("CPU time per packet, us", lambda r: r["cpu_us_per_packet"], "cpu_interval", True),
+)
+
+
+def cells_svg(run: Document, workload: str) -> str:
+    """Throughput, latency and CPU cost of every combination."""
+    return _cells_figure([(quantity, "", run, workload) for quantity in _QUANTITIES])
+
+
+def throughput_svg(panels: Mapping[str, tuple[Document, str]]) -> str:
+    """The throughput of several runs and workloads, each under its title."""
+    return _cells_figure([(THROUGHPUT, title, *panel) for title, panel in panels.items()])
+
+
+def claims_svg(run: Document, workload: str) -> str | None:
+    """Each claim's ratio and interval, or None if no claim was measured."""
+    found = [c for c in run["claims"] if c["workload"] == workload and c["ratio"] is not None]
+    if not found:
+        return None
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(10, 0.8 + 0.3 * len(found)), layout="constrained")
+        axes = figure.add_subplot()
+        low, high = 1 / _WIDEST_RATIO, _WIDEST_RATIO
+        for row, claim in enumerate(found):
+            colour, ratio = _VERDICT_COLOURS[claim["verdict"]], claim["ratio"]
+            bounds = [min(max(bound, low), high) for bound in claim["interval"] or ()]
+            axes.plot(bounds, [row] * len(bounds), color=colour, linewidth=2)
+            marker = ">" if ratio > high else "<" if ratio < low else "o"
+            axes.plot(min(max(ratio, low), high), row, marker, color=colour)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(_PLAIN)
+        reach = max(2, axes.get_xlim()[1], 1 / axes.get_xlim()[0])
+        axes.set_xlim(1 / reach, reach)
+        axes.set_xlabel("ratio: to the right of 1 favours the claim")
+        axes.set_yticks(range(len(found)), [f"{c['claim']} ({c['id']})" for c in found])
+        axes.set_ylim(len(found) - 0.5, -0.5)
+        axes.grid(axis="x")
+        return _svg(figure)
+
+
+def _cells_figure(panels: Sequence[tuple[_Quantity, str, Document, str]]) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(10, 0.4 + 2.1 * len(panels)), layout="constrained")
+        for index, (quantity, title, run, workload) in enumerate(panels):
+            axes = figure.add_subplot(len(panels), 1, index + 1)
+            axes.set_title(printable(title), loc="left", fontsize=10)
+            _draw_cells(axes, quantity, [r for r in run["results"] if r["workload"] == workload])
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        if handles:
+            figure.legend(handles, labels, loc="outside upper center", ncols=6, frameon=False)
+        return _svg(figure)
+
+
+def _draw_cells(axes: Axes, quantity: _Quantity, results: Sequence[Document]) -> None:
+    strategies = list(dict.fromkeys(result["strategy"] for result in results))
+    present = {(result["layout"], result["sender"]) for result in results}
+    series = [s for s in itertools.product(_LAYOUT_COLOURS, ("each", "batched")) if s in present]
+    drawn = False
+    for index, (layout, sender) in enumerate(series):
+        colour, label = _LAYOUT_COLOURS[layout], f"{layout}, {sender}"
+        for result in results:
+            value = quantity.value(result)
+            if (result["layout"], result["sender"]) != (layout, sender) or not value:
+                continue
+            x = strategies.index(result["strategy"]) + (index - (len(series) - 1) / 2) * 0.12
+            if bounds := result[quantity.interval]:
+                axes.plot([x, x], bounds, color=colour, linewidth=1)
+            face = colour if sender == "batched" else "white"
+            axes.plot(x, value, "o", color=colour, markerfacecolor=face, markersize=5, label=label)
+            drawn, label = True, ""
+    if quantity.logarithmic and drawn:
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.set_ylim(low / 1.4, high * 1.4)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if high < 30 * low else (1, 3)))
+        axes.yaxis.set_major_formatter(_PLAIN)
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    axes.set_xticks(range(len(strategies)), [printable(name) for name in strategies])
+    axes.set_xlim(-0.5, max(len(strategies), 1) - 0.5)
+    axes.set_ylabel(quantity.label)
+    axes.grid(axis="y")
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    svg = text.getvalue()
+    return svg[svg.index("<svg") :]

@@ -1,0 +1,177 @@
+"""How a run's coordinator talks to its nodes: a line of JSON each way for every step.
+
+A request holds benchmark parameters and nothing else, and is checked against their limits as it
+is parsed. Every wait has a deadline, and a peer that hangs up is noticed at once.
+"""
+
+import json
+import select
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Self, TypeVar
+
+from ibpy._errors import InvalidArgument
+from ibpy._text import in_range, quoted
+from ibpy.bench import _schema
+from ibpy.bench._errors import BenchError
+from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, Cell, Settings
+
+VERSION = 1
+LONGEST_MESSAGE = 256 * 1024
+SUBNETS = 1 << 15  # the /30s of 198.18.0.0/15, which RFC 2544 sets aside for benchmarks
+
+#: Each step, and what an error calls it.
+PHASES = {
+    "hello": "the handshake",
+    "open": "setting up",
+    "connect": "connecting",
+    "flush": "waiting for a packet to cross",
+    "ping": "timing round trips",
+    "begin": "starting the load",
+    "send": "the load",
+    "end": "collecting the counts",
+    "close": "tearing down",
+    "finish": "finishing",
+}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    cell: Cell
+    settings: Settings
+    subnet: int
+    side: int  #: 0 sends and pings, 1 receives and echoes
+
+    def __post_init__(self) -> None:
+        in_range("subnet", self.subnet, 0, SUBNETS - 1)
+        in_range("side", self.side, 0, 1)
+
+
+@dataclass(frozen=True)
+class Request:
+    step: str
+    seconds: float = 0  #: how long the step may take, beyond the usual timeout
+    count: int = 0
+    needs_link: bool = False
+    setup: Setup | None = None
+    peer: str = ""
+
+    def __post_init__(self) -> None:
+        if self.step not in PHASES or (self.step == "open") != (self.setup is not None):
+            raise InvalidArgument(f"{quoted(self.step)} is not a step of a benchmark")
+        if self.seconds > MAX_SECONDS:
+            raise InvalidArgument(f"seconds must be at most {MAX_SECONDS}, not {self.seconds}")
+        in_range("count", self.count, 0, MAX_PINGS)
+
+
+@dataclass(kw_only=True)
+class Counts:
+    """What one node saw of one stream of load."""
+
+    seconds: float = 0
+    sent: int = 0
+    resent: int = 0
+    packets: int = 0
+    payload_bytes: int = 0
+    sink_drops: int = 0
+    out_of_order: int = 0
+    interrupts: int = 0
+    context_switches: int = 0
+    cq_polls: int = 0
+    empty_polls: int = 0
+    completions: int = 0
+    cpu_seconds: float = 0
+
+
+class Channel:
+    """One end of a stream socket. `name` says who is at the other."""
+
+    def __init__(self, connection: socket.socket, name: str) -> None:
+        self.name = name
+        self._socket = connection
+        self._unread = b""
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._socket.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, value: object) -> None:
+        plain = asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+        self._write({"value": plain})
+
+    def send_error(self, text: str) -> None:
+        self._write({"error": text[: _schema.LONGEST_TEXT]})
+
+    def receive(self, kind: type[T], timeout: float | None) -> T:
+        return self.parse(kind, gather([self], timeout)[0])
+
+    def parse(self, kind: type[T], value: object) -> T:
+        try:
+            return _schema.parse(kind, value, kind.__name__.lower())
+        except InvalidArgument as error:
+            raise BenchError(f"{self.name} sent a bad message: {error}") from None
+
+    def _write(self, message: dict[str, object]) -> None:
+        try:
+            self._socket.settimeout(10)
+            self._socket.sendall(json.dumps(message, allow_nan=False).encode() + b"\n")
+        except OSError as error:
+            raise BenchError(f"{self.name} is gone ({error.strerror or error})") from None
+
+    def _read_more(self) -> None:
+        try:
+            data = self._socket.recv(LONGEST_MESSAGE)
+        except OSError as error:
+            raise BenchError(f"{self.name} is gone ({error.strerror or error})") from None
+        if not data:
+            raise BenchError(f"{self.name} is gone")
+        self._unread += data
+        if len(self._unread) > LONGEST_MESSAGE:
+            raise BenchError(f"{self.name} sent more than {LONGEST_MESSAGE} bytes at once")
+
+    def _take(self) -> object:
+        line, _, self._unread = self._unread.partition(b"\n")
+        try:
+            message = _schema.loads(line)
+        except ValueError:
+            message = None
+        match message:
+            case {"value": value}:
+                return value
+            case {"error": str(text)}:
+                raise BenchError(f"{self.name}: {' '.join(text[: _schema.LONGEST_TEXT].split())}")
+        raise BenchError(f"{self.name} does not speak ibpy's benchmark protocol")
+
+
+def gather(
+    channels: Sequence[Channel], timeout: float | None, watching: Sequence[Channel] = ()
+) -> list[object]:
+    """One message from each channel. Fails at once if any, or one of `watching`, hangs up."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    by_descriptor = {channel.fileno(): channel for channel in (*channels, *watching)}
+    poller = select.poll()
+    for descriptor in by_descriptor:
+        poller.register(descriptor, select.POLLIN)
+    values: dict[Channel, object] = {}
+    while True:
+        for channel in channels:
+            if channel not in values and b"\n" in channel._unread:
+                values[channel] = channel._take()
+        if not (silent := [channel for channel in channels if channel not in values]):
+            return [values[channel] for channel in channels]
+        left = None if deadline is None else deadline - time.monotonic()
+        if (left is not None and left <= 0) or not (ready := poller.poll(left and left * 1000)):
+            raise BenchError(f"{silent[0].name} did not answer within {timeout:g} s")
+        for descriptor, _ in ready:
+            by_descriptor[descriptor]._read_more()

@@ -1,0 +1,277 @@
+"""`ibpy bench`: measures ways of handling completions, and redraws saved results."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, astuple, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ibpy import bench, lab
+from ibpy._errors import InvalidArgument
+from ibpy._text import parse_size, printable
+from ibpy.bench import WORKLOADS, BenchError, Plan, Run, Settings, _ranks, _remote, _tables
+from ibpy.bench._plan import parse_cpus, parse_rate, plan_for_this_machine, short_plan
+from ibpy.bench._session import run_with
+from ibpy.bench._store import require_writable
+from ibpy.bench._team import Placement, default_timeout, local_team
+from ibpy.cli._bench_output import Outputs, Progress, show_table
+from ibpy.cli._output import json_option
+from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_PLAN_OPTIONS = {field.name for field in (*fields(Plan), *fields(Settings))}
+
+
+def _axis(flag: str, names: Sequence[str], help: str) -> Callable[[Any], Any]:
+    return click.option(f"--{flag}", f"{flag}s", multiple=True, type=click.Choice(names), help=help)
+
+
+def _parsed(parse: Callable[[str], object]) -> Callable[[object, object, Any], object]:
+    def callback(context: object, parameter: object, value: Any) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(parse, value))
+        return None if value is None else parse(value)
+
+    return callback
+
+
+def _output_options(function: Any) -> Any:
+    page = click.option("--report", type=_FILE, help="Write one HTML page with plots.")
+    table = click.option("--csv", type=_FILE, help="Write a row for each cell.")
+    return page(table(json_option(function)))
+
+
+@click.group(epilog="Example: ibpy bench cq --on soft --report cq.html")
+def command() -> None:
+    """Measure which way of handling completions is best."""
+
+
+@command.command(epilog="Example: ibpy bench cq --on soft --output cq.json --report cq.html")
+@click.option("--on", type=click.Choice(lab.FABRICS), help="Start this lab and run in it.")
+@_axis("workload", list(WORKLOADS), "Repeatable. Default: udp.")
+@_axis("layout", list(LAYOUTS), "Repeatable. Default: all.")
+@click.option(
+    "--strategy",
+    "strategies",
+    multiple=True,
+    metavar=f"[{'|'.join(STRATEGIES)}]",
+    help="Repeatable. Default: all. MODULE:CLASS names one of your own.",
+)
+@_axis("sender", list(SENDERS), "Repeatable. Default: both.")
+@click.option("--seconds", type=float, help=f"Of load in a repeat. Default: {Settings.seconds}.")
+@click.option("--repeats", type=int, help=f"Default: {Plan.repeats}.")
+@click.option("--pings", type=int, help=f"Timed in each repeat. Default: {Settings.pings}.")
+@click.option("--warmup", type=float, help=f"Seconds of load before. Default: {Settings.warmup}.")
+@click.option(
+    "--size",
+    callback=_parsed(parse_size),
+    metavar="BYTES",
+    help=f"Of a datagram's payload. Default: {Settings.size}, if the MTU allows.",
+)
+@click.option(
+    "--rate",
+    "rate_mbps",
+    callback=_parsed(parse_rate),
+    metavar="BITS",
+    help="Offered load each way, such as 500M or 10G. Default: unlimited.",
+)
+@click.option("--streams", type=int, help="Sockets and generator threads. Default: 1.")
+@click.option("--budget", type=int, help=f"Completions in a poll. Default: {Settings.budget}.")
+@click.option("--queue-depth", type=int, help=f"Default: {Settings.queue_depth}.")
+@click.option("--cross-check", is_flag=True, default=None, help="Load one cell with iperf3 too.")
+@click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="DEVICE[:PORT]",
+    help="Give it twice for the sender's and the receiver's.",
+)
+@click.option(
+    "--cpus",
+    multiple=True,
+    callback=_parsed(parse_cpus),
+    metavar="LIST",
+    help="Pin to CPUs such as 0-3,8. Give it twice for the sender's and the receiver's.",
+)
+@click.option(
+    "--serve",
+    callback=_parsed(_remote.Address.parse),
+    metavar="HOST[:PORT]",
+    help="Be the other end of one run, listening on this address.",
+)
+@click.option(
+    "--peer",
+    callback=_parsed(_remote.Address.parse),
+    metavar="HOST[:PORT]",
+    help="Run against the server there.",
+)
+@click.option("--timeout", type=float, help="Seconds to wait for a silent node. Default: 30.")
+@click.option("--output", type=_FILE, help="Keep the result in this JSON file as it grows.")
+@click.option("--resume", is_flag=True, help="Finish the run that is in the --output file.")
+@_output_options
+@click.option("--measure-only", is_flag=True, hidden=True)
+def cq(on: str | None, output: Path | None, resume: bool, **options: Any) -> None:
+    """Shared or split CQs, and handled how? Runs the matrix and judges each claim.
+
+    The default run takes about two minutes; under emulation its trials are fewer and shorter.
+    Under srun or mpirun the ranks pair up, and rank 0 reports for all.
+    """
+    job, serve, peer = _ranks.current_job(), options["serve"], options["peer"]
+    chosen = {k: v for k, v in options.items() if k in _PLAN_OPTIONS and v not in (None, ())}
+    outputs = Outputs(options["as_json"], options["report"], options["csv"])
+    devices = options["devices"]
+    if sum(map(bool, (job, serve, peer))) > 1:
+        raise click.UsageError("use only one of --serve, --peer, and srun or mpirun")
+    if on and (job or serve or peer):
+        devices = devices or _devices_in_common(on)
+        on = None
+    placement = Placement(devices, options["cpus"])
+    timeout = default_timeout() if options["timeout"] is None else options["timeout"]
+    if not 0 < timeout <= 3600:
+        raise InvalidArgument(f"timeout must be above 0 and at most 3600 seconds, not {timeout}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too saves the run
+
+    if serve:
+        if chosen or output or any(astuple(outputs)):
+            _say("the client chooses what to measure, and gets the results; ignoring those options")
+        _remote.serve(serve, placement, timeout, lambda at: _say(f"serving one run on {at}"))
+        return
+    plan = plan_for_this_machine(**chosen)
+    if job and job.rank:
+        _ranks.follow(job, placement, timeout)
+        return
+    outputs.check([output] if output else [])
+    unfinished = _run_to_resume(output, resume, chosen)
+
+    if job:
+        nodes = _ranks.lead(job, placement, timeout)
+    elif peer:
+        nodes = _remote.peer_team(peer, placement, timeout)
+    else:
+        nodes = local_team(placement, timeout)
+    if options["measure_only"]:
+        with Progress() as progress:
+            run_with(nodes, unfinished or plan, output, progress)
+        return
+    with _result_file(output) as path:
+        if on:
+            _measure_in_lab(on, path, resume, chosen, placement, options["timeout"])
+            run = bench.load(path)
+        else:
+            with Progress() as progress:
+                run = run_with(nodes, unfinished or plan, path, progress)
+    outputs.show({"Results": run})
+
+
+@command.command(epilog="Example: ibpy bench report before.json after.json --report both.html")
+@click.argument("files", nargs=-1, required=True, type=_FILE, metavar="FILE.json...")
+@_output_options
+def report(files: Sequence[Path], as_json: bool, report: Path | None, csv: Path | None) -> None:
+    """Show saved runs again, and compare each with the first."""
+    outputs = Outputs(as_json, report, csv)
+    outputs.check(files)
+    runs: dict[str, Run] = {}
+    for number, path in enumerate(files, 1):
+        runs[f"{path} ({number})" if str(path) in runs else str(path)] = bench.load(path)
+    outputs.show(runs)
+
+
+def short_comparison(devices: Sequence[str]) -> None:
+    """The end of `ibpy demo`: a few combinations, briefly."""
+    with Progress(logging=False) as progress:
+        run = bench.document(bench.run(short_plan(), devices=devices, progress=progress))
+    show_table(_tables.brief(run))
+    click.echo("Too short to settle anything: `ibpy bench cq` runs the whole matrix.")
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def _devices_in_common(fabric: str) -> Sequence[str]:
+    """Separate commands cannot each start a lab, for their labs would not be connected."""
+    inside = lab.current()
+    if fabric in ("host", inside and inside.name):
+        return ()
+    if fabric == "soft":
+        return ("soft0",)
+    raise click.UsageError(f"start both ends inside one `ibpy lab run --on {fabric}` instead")
+
+
+def _run_to_resume(output: Path | None, resume: bool, chosen: dict[str, Any]) -> Run | None:
+    if resume and not output:
+        raise click.UsageError("--resume needs the --output file of the run to finish")
+    if not output:
+        return None
+    require_writable(output)
+    if not resume:
+        if _unfinished(output):
+            raise BenchError(f"{output} holds an unfinished run; add --resume, or remove the file")
+        return None
+    run = bench.load(output)
+    planned = asdict(run.plan) | asdict(run.plan.settings)
+    for name in (name for name, value in chosen.items() if value != planned[name]):
+        raise InvalidArgument(f"{output} was begun with {name} {planned[name]}; leave it unchanged")
+    return run
+
+
+def _unfinished(path: Path) -> Run | None:
+    try:
+        run = bench.load(path)
+    except (BenchError, OSError):
+        return None
+    return run if run.remaining() else None
+
+
+@contextmanager
+def _result_file(output: Path | None) -> Iterator[Path]:
+    """Where a run is kept as it grows. One that is cut short is kept even if nobody asked."""
+    with tempfile.TemporaryDirectory(prefix="ibpy-bench-") as folder:
+        path = output or Path(folder, "run.json")
+        try:
+            yield path
+        except BaseException:
+            if run := _unfinished(path):
+                kept = output or _rescue(run)
+                _say(f"{len(run.trials)} trials are kept; to go on, add --resume --output {kept}")
+            raise
+
+
+def _rescue(run: Run) -> Path:
+    name = time.strftime("ibpy-bench-%Y%m%d-%H%M%S.json")
+    try:
+        bench.save(run, path := Path(name))
+    except InvalidArgument:  # the working directory is not ours to write in
+        bench.save(run, path := Path(tempfile.mkdtemp(), name))
+    return path
+
+
+def _measure_in_lab(
+    fabric: str,
+    path: Path,
+    resume: bool,
+    chosen: dict[str, Any],
+    placement: Placement,
+    timeout: float | None,
+) -> None:
+    """Only the measuring happens inside: drawing would be slow under emulation."""
+    given = chosen | {"devices": placement.devices, "resume": resume or None, "timeout": timeout}
+    given["cpus"] = tuple(",".join(map(str, sorted(cpus))) for cpus in placement.cpus)
+    if "rate_mbps" in given:
+        given["rate_mbps"] = f"{given['rate_mbps']:f}M"
+    words = [sys.executable, "-m", "ibpy", "bench", "cq", "--measure-only"]
+    words.append(f"--output={path.resolve()}")
+    for option in cq.params:
+        value, flag = given.get(option.name or ""), option.opts[0]
+        for item in value if isinstance(value, tuple) else () if value is None else (value,):
+            words.append(flag if item is True else f"{flag}={item}")
+    if status := lab.fabric(fabric).run(words, share=[path.resolve().parent], stdout=2):
+        sys.exit(status)

@@ -1,0 +1,247 @@
+/* Load through connected, blocking sockets. A receiver runs until its socket is shut down. */
+#include "load.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <time.h>
+
+/* What a datagram socket may report under overload, or while its peer is not yet there. */
+static bool passing(int error)
+{
+    return error == EINTR || error == EAGAIN || error == ENOBUFS || error == ECONNREFUSED ||
+           error == EHOSTUNREACH;
+}
+
+static PyObject *result(int error, uint64_t count)
+{
+    errno = error;
+    return error ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromUnsignedLongLong(count);
+}
+
+/* Spreads units (packets or bytes) over a time, at `rate` a second; 0 means as fast as possible. */
+struct pacer {
+    uint64_t start, end, sent;
+    double rate;
+};
+
+static struct pacer pacer_start(double seconds, double rate)
+{
+    uint64_t now = now_ns();
+    return (struct pacer){.start = now, .end = now + seconds * 1e9, .rate = rate};
+}
+
+/* Sleeps until `least` units are due and returns how many are, up to `most`; 0 when time is up. */
+static size_t pacer_next(const struct pacer *pacer, size_t least, size_t most)
+{
+    uint64_t now = now_ns();
+    if (!pacer->rate)
+        return now < pacer->end ? most : 0;
+    double due = pacer->start + pacer->sent / pacer->rate * 1e9;
+    if (now >= pacer->end || due >= pacer->end)
+        return 0;
+    if (due > now) {
+        struct timespec until = {(uint64_t)due / 1000000000, (uint64_t)due % 1000000000};
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+        return least;
+    }
+    double owed = least + (now - due) / 1e9 * pacer->rate;
+    return owed < most ? (size_t)owed : most;
+}
+
+struct datagram {
+    struct header header;
+    struct iovec parts[2];
+};
+
+static struct msghdr compose(struct datagram *datagram, uint32_t stream, uint64_t sequence,
+                             size_t size)
+{
+    datagram->header = header_for(stream, sequence, size);
+    datagram->parts[0] = (struct iovec){&datagram->header, sizeof(struct header)};
+    datagram->parts[1] = (struct iovec){(void *)pattern_at(sequence), size - sizeof(struct header)};
+    return (struct msghdr){.msg_iov = datagram->parts, .msg_iovlen = 2};
+}
+
+static PyObject *send_datagrams(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd, error = 0;
+    unsigned stream;
+    size_t size, count;
+    double seconds, rate;
+    if (!PyArg_ParseTuple(arguments, "iIO&dd", &fd, &stream, as_packet_size, &size, &seconds,
+                          &rate))
+        return NULL;
+    struct datagram datagrams[BURST];
+    struct mmsghdr messages[BURST];
+    PyThreadState *thread = PyEval_SaveThread();
+    struct pacer pacer = pacer_start(seconds, rate);
+    while (!error && (count = pacer_next(&pacer, 1, BURST))) {
+        for (size_t i = 0; i < count; i++)
+            messages[i].msg_hdr = compose(&datagrams[i], stream, pacer.sent + i, size);
+        int sent = sendmmsg(fd, messages, count, MSG_NOSIGNAL);
+        if (sent >= 0)
+            pacer.sent += sent;
+        else if (!passing(errno))
+            error = errno;
+    }
+    PyEval_RestoreThread(thread);
+    return result(error, pacer.sent);
+}
+
+static int count_datagrams(int fd, struct tally *tally, uint8_t *buffers, size_t room)
+{
+    struct iovec parts[BURST];
+    struct mmsghdr messages[BURST];
+    for (size_t i = 0; i < BURST; i++) {
+        parts[i] = (struct iovec){buffers + i * room, room};
+        messages[i].msg_hdr = (struct msghdr){.msg_iov = &parts[i], .msg_iovlen = 1};
+    }
+    for (;;) {
+        int count = recvmmsg(fd, messages, BURST, MSG_WAITFORONE, NULL);
+        if (count < 0 && !passing(errno))
+            return errno;
+        uint64_t now = now_ns();
+        for (int i = 0; i < count; i++) {
+            struct header straggler;
+            if (!messages[i].msg_len)
+                return 0;
+            tally_packet(tally, parts[i].iov_base, messages[i].msg_len, now, &straggler);
+        }
+    }
+}
+
+static PyObject *receive_datagrams(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd;
+    struct tally *tally;
+    size_t size;
+    if (!PyArg_ParseTuple(arguments, "iO&O&", &fd, as_tally, &tally, as_packet_size, &size))
+        return NULL;
+    size_t room = size + 1; /* so that a packet that grew fails its checksum */
+    uint8_t *buffers = malloc(BURST * room);
+    if (!buffers)
+        return PyErr_NoMemory();
+    PyThreadState *thread = PyEval_SaveThread();
+    int error = count_datagrams(fd, tally, buffers, room);
+    PyEval_RestoreThread(thread);
+    free(buffers);
+    return result(error, tally->packets);
+}
+
+static PyObject *send_bytes(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd, error = 0;
+    size_t size, count;
+    double seconds, rate;
+    if (!PyArg_ParseTuple(arguments, "iO&dd", &fd, as_packet_size, &size, &seconds, &rate))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    struct pacer pacer = pacer_start(seconds, rate);
+    while (!error && (count = pacer_next(&pacer, size, PATTERN_WINDOW / 2))) {
+        ssize_t sent = send(fd, pattern_at(pacer.sent), count, MSG_NOSIGNAL);
+        if (sent >= 0)
+            pacer.sent += sent;
+        else if (errno != EINTR)
+            error = errno;
+    }
+    PyEval_RestoreThread(thread);
+    return result(error, pacer.sent);
+}
+
+static PyObject *receive_bytes(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd, error = 0;
+    struct tally *tally;
+    if (!PyArg_ParseTuple(arguments, "iO&", &fd, as_tally, &tally))
+        return NULL;
+    uint8_t *buffer = malloc(PATTERN_WINDOW);
+    if (!buffer)
+        return PyErr_NoMemory();
+    PyThreadState *thread = PyEval_SaveThread();
+    for (ssize_t size; !error && (size = recv(fd, buffer, PATTERN_WINDOW, 0));) {
+        if (size > 0) {
+            tally->damaged += memcmp(buffer, pattern_at(tally->bytes), size) != 0;
+            tally_bytes(tally, size, now_ns());
+        } else if (errno != EINTR) {
+            error = errno;
+        }
+    }
+    PyEval_RestoreThread(thread);
+    free(buffer);
+    return result(error, tally->bytes);
+}
+
+static PyObject *echo(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd, error = 0;
+    uint64_t echoed = 0;
+    uint8_t packet[LARGEST_PACKET];
+    if (!PyArg_ParseTuple(arguments, "i", &fd))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (ssize_t size; !error && (size = recv(fd, packet, sizeof packet, 0));) {
+        if (size > 0 && send(fd, packet, size, MSG_NOSIGNAL) == size)
+            echoed++;
+        else if (!passing(errno))
+            error = errno;
+    }
+    PyEval_RestoreThread(thread);
+    return result(error, echoed);
+}
+
+/* Returns when the echo of `sequence` came, or 0 if none did. Late echoes are counted too. */
+static uint64_t await_echo(int fd, struct tally *tally, uint64_t sequence, int patience_ms)
+{
+    uint8_t packet[LARGEST_PACKET];
+    struct header straggler;
+    while (tally->next_sequence <= sequence) {
+        if (!poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, patience_ms))
+            return 0;
+        ssize_t size = recv(fd, packet, sizeof packet, MSG_DONTWAIT);
+        if (size > 0)
+            tally_packet(tally, packet, size, now_ns(), &straggler);
+        else if (!size || !passing(errno))
+            return 0;
+    }
+    return tally->last_ns;
+}
+
+static PyObject *ping(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd, patience_ms, error = 0;
+    struct tally *tally;
+    size_t size;
+    double seconds;
+    Py_buffer samples;
+    if (!PyArg_ParseTuple(arguments, "iO&O&diw*", &fd, as_tally, &tally, as_packet_size, &size,
+                          &seconds, &patience_ms, &samples))
+        return NULL;
+    size_t wanted = samples.len / sizeof(uint64_t), timed = 0;
+    PyThreadState *thread = PyEval_SaveThread();
+    struct pacer pacer = pacer_start(seconds, 0);
+    for (; !error && (!wanted || timed < wanted) && pacer_next(&pacer, 1, 1); pacer.sent++) {
+        struct datagram datagram;
+        struct msghdr message = compose(&datagram, tally->stream, pacer.sent, size);
+        uint64_t start = now_ns(), end;
+        if (sendmsg(fd, &message, MSG_NOSIGNAL) < 0 && !passing(errno))
+            error = errno;
+        else if ((end = await_echo(fd, tally, pacer.sent, patience_ms)) && wanted)
+            memcpy((uint64_t *)samples.buf + timed++, &(uint64_t){end - start}, sizeof end);
+    }
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&samples);
+    return result(error, pacer.sent);
+}
+
+PyMethodDef socket_methods[] = {
+    {"send_datagrams", send_datagrams, METH_VARARGS, NULL},
+    {"receive_datagrams", receive_datagrams, METH_VARARGS, NULL},
+    {"send_bytes", send_bytes, METH_VARARGS, NULL},
+    {"receive_bytes", receive_bytes, METH_VARARGS, NULL},
+    {"echo", echo, METH_VARARGS, NULL},
+    {"ping", ping, METH_VARARGS, NULL},
+    {0},
+};

@@ -1,0 +1,37 @@
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from ibpy.lab.soft import SoftFabric
+
+CQ = [sys.executable, "-m", "ibpy", "bench", "cq"]
+ONE_CELL = ["--layout=shared", "--strategy=napi", "--sender=each"]
+BRIEFLY = ["--seconds=0.02", "--warmup=0", "--pings=5"]
+
+
+@pytest.fixture
+def soft(monkeypatch):
+    """A fabric of the test's own, which the processes that it starts will use."""
+    with SoftFabric.create() as fabric:
+        for name, value in fabric.environment().items():
+            monkeypatch.setenv(name, value)
+        yield fabric
+
+
+@pytest.fixture
+def start(soft, tmp_path):
+    """Starts `ibpy bench cq` in an empty folder. Whatever still runs at the end is killed."""
+    with ExitStack() as stack:
+
+        def started(*arguments, launcher=(), **options):
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            process = subprocess.Popen(
+                [*launcher, *CQ, *arguments], cwd=tmp_path, **pipes, **options
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield started

@@ -1,0 +1,75 @@
+"""`ibpy bench report`, and the forms that a result takes."""
+
+import csv
+import json
+import re
+
+import pytest
+
+from ibpy import bench
+from ibpy.cli import main
+from tests.bench.made_up import made_up_run
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def reported(runs, *options, status=0):
+        for name, run in runs.items():
+            bench.save(run, name)
+        with pytest.raises(SystemExit) as caught:
+            main(["bench", "report", *runs, *options])
+        assert (caught.value.code or 0) == status
+        output, errors = capsys.readouterr()
+        return errors if status else output
+
+    return reported
+
+
+def test_the_table_has_each_cell_each_verdict_and_the_caveats(report):
+    text = report({"a.json": made_up_run(lambda cell: 1 + (cell.strategy == "softirq"), noise=0)})
+    assert re.search(
+        r"^split-lazy +softirq +each +2000 +2000 to 2000 +20.0 +0.15 +5.00", text, re.M
+    )
+    assert re.search(r"^2 +Softirqs do better than a tasklet +holds +2.00", text, re.M)
+    assert re.search(r"^udp +throughput +shared/softirq/each +2000 Mbit/s +5", text, re.M)
+    assert "user-space analogues" in text
+
+
+def test_json_redraws_one_run_and_compares_several(report):
+    before, after = made_up_run(), made_up_run(lambda cell: 0.5, strategies=("busy",), seed=1)
+    assert json.loads(report({"a.json": before}, "--json")) == json.loads(
+        json.dumps(bench.document(before))
+    )
+    both = json.loads(report({"a.json": before, "b.json": after}, "--json"))
+    assert {cell["throughput"]["verdict"] for cell in both["comparisons"][0]["cells"]} == {"lower"}
+    assert "b.json over a.json" in report({"a.json": before, "b.json": after})
+
+
+def test_the_page_is_self_contained_and_text_stays_text(report, tmp_path):
+    hostile = "=<script>$x$\x1b[2J"
+    run = made_up_run(node={"host": hostile, "fabric": hostile}, repeats=2)
+    text = report({"<b>.json": run}, "--report=page.html", "--csv=cells.csv")
+    page = (tmp_path / "page.html").read_text()
+    assert page.count("<svg") == 2
+    assert "&lt;script&gt;" in page
+    assert not re.search(r"<script|<b>|<link|\ssrc=|href=\"[^#]|url\([^#]|\x1b", page)
+    assert "\x1b" not in text
+    with (tmp_path / "cells.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 36
+    assert rows[0]["fabric"].startswith("'=")
+    assert float(rows[0]["throughput_mbps"]) == bench.document(run)["results"][0]["throughput_mbps"]
+
+
+def test_a_run_with_little_in_it_can_still_be_drawn(report, tmp_path):
+    run = made_up_run(lambda cell: 0, workloads=("udp", "tcp"), repeats=1)
+    del run.trials[1:]
+    assert "71 trials are missing" in report({"a.json": run}, "--report=page.html")
+    assert "<svg" in (tmp_path / "page.html").read_text()
+
+
+def test_a_report_never_overwrites_its_input(report):
+    assert "named twice" in report({"a.json": made_up_run()}, "--csv=a.json", status=2)
+    assert bench.load("a.json").trials
