@@ -67,14 +67,19 @@ class Transfers:
     def resume(self, packet: bytes, source: Address, now: float) -> Drop | bool:
         """Feeds a packet to its transfer. False means that it has none."""
         key = _key(packet, source)
-        is_data = _rmpp.Header.of(packet).type == _rmpp.DATA
-        if not is_data and key in self._sending:
+        type = _rmpp.Header.of(packet).type
+        if type != _rmpp.DATA and key in self._sending:
             self._after_sender(key, self._sending[key].end.receive(packet, now), now)
+        elif type == _rmpp.ACK:
+            # A long request and its response share their key, so an ACK of the one can trail
+            # into the other. Segment 0 is the ACK that turns the direction round.
+            is_known = key in self._receiving or key in self._finished
+            return is_known and (_rmpp.Header.of(packet).segment == 0 or Drop.DUPLICATE)
         elif key in self._receiving:
             self._after_receiver(key, self._receiving[key].end.receive(packet, now), now)
         elif key in self._finished and now < self._finished[key][1]:
             self._emit_all(self._finished[key][0].receive(packet, now), source)
-            return Drop.DUPLICATE if is_data else True
+            return Drop.DUPLICATE
         else:
             return False
         return True
@@ -90,7 +95,8 @@ class Transfers:
         header = _rmpp.Header.of(packet)
         if len(packet) < RMPP_DATA_OFFSET[packet[1]]:
             return Drop.MALFORMED
-        if header.segment != 1 and not header.flags & _rmpp.FIRST:
+        is_first = header.segment == 1 or header.flags & _rmpp.FIRST
+        if header.type in (_rmpp.ACK, _rmpp.STOP, _rmpp.ABORT) or not is_first:
             return Drop.NO_REQUEST
         if len(self._receiving) >= self._limits.transfers:
             status = _rmpp.Status.OUT_OF_RESOURCES
