@@ -1,0 +1,95 @@
+"""The options of the ibsim lab, and the order in which its parts come up."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ibpy._errors import InvalidArgument
+from ibpy._text import quoted
+from ibpy.lab._fabric import LabError, LocalFabric, lab_environment, option
+from ibpy.lab._process import Job, Signals
+from ibpy.lab.ibsim._files import Files
+from ibpy.lab.ibsim._opensm import SubnetManager
+from ibpy.lab.ibsim._simulator import Simulator
+
+MAX_HOSTS = 256
+_MASTER_PRIORITY, _STANDBY_PRIORITY = 10, 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class IBSim(LocalFabric):
+    """A simulated InfiniBand subnet with a real OpenSM."""
+
+    host: str | None = option(None, "The simulated host to run on.  [default: the second, node1]")
+    standby: bool = option(False, "Also run a standby OpenSM.")
+    topology: Path | None = option(None, "An ibsim net file of your own.")  # noqa: RUF009
+    partitions: Path | None = option(None, "OpenSM's partitions.conf.")  # noqa: RUF009
+    qos_policy: Path | None = option(None, "OpenSM's qos-policy.conf.")  # noqa: RUF009
+    opensm_config: Path | None = option(None, "Options to add to opensm.conf.")  # noqa: RUF009
+
+    @contextmanager
+    def up(self) -> Iterator[dict[str, str]]:
+        from ibpy.lab.ibsim._mirror import Mirror
+
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ibpy-ibsim-")))
+            files = Files(
+                folder, self.topology, self.partitions, self.qos_policy, self.opensm_config
+            )
+            simulator = stack.enter_context(Simulator(folder))
+            hosts = [port.host for port in simulator.ports()]
+            host = self._choose_host(hosts)
+            managers = [stack.enter_context(SubnetManager(simulator, hosts[0], _MASTER_PRIORITY))]
+            managers[0].wait_for("SUBNET UP")
+            variables = {"IBPY_IBSIM_SM_PID": str(managers[0].pid)}
+            if self.standby:
+                standby = SubnetManager(simulator, _standby_host(hosts), _STANDBY_PRIORITY)
+                managers.append(stack.enter_context(standby))
+                standby.wait_for("Entering STANDBY state")
+                variables["IBPY_IBSIM_STANDBY_PID"] = str(standby.pid)
+            mirror = stack.enter_context(Mirror(simulator, managers, files, host))
+            yield {
+                **mirror.environment(),
+                **lab_environment("ibsim", ["soft0"]),
+                **simulator.environment(host),
+                **variables,
+                "IBPY_IBSIM_DIR": str(folder),
+                "IBPY_IBSIM_CONSOLE": str(simulator.console),
+            }
+
+    def _run(self, job: Job, signals: Signals) -> int:
+        before = set(job.cwd.glob("sys-[0-9]*"))
+        try:
+            return super()._run(job, signals)
+        finally:
+            for folder in set(job.cwd.glob("sys-[0-9]*")) - before:
+                _remove_if_orphaned(folder)
+
+    def _choose_host(self, hosts: list[str]) -> str:
+        if not 0 < len(hosts) <= MAX_HOSTS:
+            raise LabError(f"the topology must have 1 to {MAX_HOSTS} hosts, not {len(hosts)}")
+        host = self.host or os.environ.get("SIM_HOST") or hosts[:2][-1]
+        if host not in hosts:
+            choices = ", ".join(hosts[:12]) + ", ..." * (len(hosts) > 12)
+            raise InvalidArgument(f"the topology has no host {quoted(host)}; there are {choices}")
+        return host
+
+
+def _standby_host(hosts: list[str]) -> str:
+    if len(hosts) < 2:
+        raise LabError("a standby OpenSM needs a second host in the topology")
+    return "storage" if "storage" in hosts[1:] else hosts[-1]
+
+
+def _remove_if_orphaned(folder: Path) -> None:
+    """ibsim makes sys-PID for each client, and one that was killed leaves it behind."""
+    with suppress(OSError):
+        is_ibsims = (folder / "sys/class/infiniband/ibsim0").is_dir()
+        if is_ibsims and not Path("/proc", folder.name.removeprefix("sys-")).exists():
+            shutil.rmtree(folder)

@@ -1,0 +1,87 @@
+"""The lab's working copies of the topology and of OpenSM's files."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ibpy._errors import InvalidArgument
+from ibpy._text import quoted
+
+TOPOLOGY, PARTITIONS, QOS_POLICY, OPTIONS = (
+    "fabric.net", "partitions.conf", "qos-policy.conf", "opensm.conf",
+)  # fmt: skip
+LARGEST_FILE = 16 << 20
+
+_SHIPPED = Path(__file__).with_name("data")
+_ONE_PARTITION = b"Default=0x7fff, ipoib : ALL=full ;\n"
+
+
+class Files:
+    """The shipped partitions and policy name the shipped hosts, so they go only with those."""
+
+    def __init__(
+        self,
+        folder: Path,
+        topology: Path | None,
+        partitions: Path | None,
+        qos_policy: Path | None,
+        options: Path | None,
+    ) -> None:
+        self._folder = folder
+        self._write(TOPOLOGY, _read(topology or _SHIPPED / TOPOLOGY))
+        self._write(OPTIONS, _read(_SHIPPED / OPTIONS) + (_read(options) if options else b""))
+        if topology:
+            self._write(PARTITIONS, _ONE_PARTITION)
+        else:
+            self._write(PARTITIONS, _read(_SHIPPED / PARTITIONS))
+            self._write(QOS_POLICY, _read(_SHIPPED / QOS_POLICY))
+        given = {PARTITIONS: partitions, QOS_POLICY: qos_policy}
+        self._originals = {name: Path(path).absolute() for name, path in given.items() if path}
+        self._copied = {name: _read(path) for name, path in self._originals.items()}
+        for name, text in self._copied.items():
+            self._write(name, text)
+        self._loaded = self._seen = self._policy()
+
+    def changed(self) -> bool:
+        """True once for each edit of the partitions or the policy, original or copy.
+
+        An edit counts when it looks the same twice running, so not while it is half written.
+        """
+        for name, path in self._originals.items():
+            with suppress(OSError, InvalidArgument):
+                if path.is_file() and (text := _read(path)) != self._copied[name]:
+                    self._copied[name] = text
+                    self._write(name, text)
+        previous, self._seen = self._seen, self._policy()
+        if self._seen != previous or self._seen == self._loaded:
+            return False
+        self._loaded = self._seen
+        return True
+
+    def _policy(self) -> dict[str, bytes]:
+        texts = {}
+        for name in PARTITIONS, QOS_POLICY:
+            with suppress(FileNotFoundError):
+                texts[name] = (self._folder / name).read_bytes()
+        return texts
+
+    def _write(self, name: str, text: bytes) -> None:
+        (self._folder / name).write_bytes(text)
+
+
+def _read(path: Path) -> bytes:
+    """ibsim and OpenSM take neither a byte order mark nor CRLF, and need a final newline."""
+    name = quoted(os.fspath(path), 200)
+    try:
+        with Path(path).open("rb") as file:
+            text = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {name}: {error.strerror}") from None
+    if len(text) > LARGEST_FILE:
+        raise InvalidArgument(f"{name} is larger than {LARGEST_FILE >> 20} MiB")
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
+    return b"".join(line + b"\n" for line in text.removeprefix(codecs.BOM_UTF8).splitlines())

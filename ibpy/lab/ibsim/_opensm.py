@@ -1,0 +1,73 @@
+"""One OpenSM process, on one simulated host."""
+
+from __future__ import annotations
+
+import re
+import signal
+import subprocess
+import time
+from typing import Self
+
+from ibpy.lab._errors import LabError
+from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
+from ibpy.lab.ibsim._files import OPTIONS, PARTITIONS, QOS_POLICY
+from ibpy.lab.ibsim._simulator import PATIENCE, Simulator
+
+_COMPLAINT = re.compile(r"(?:ERR [0-9A-F]{4}|PARSE ERROR).*")
+
+
+class SubnetManager:
+    def __init__(self, simulator: Simulator, host: str, priority: int) -> None:
+        program = find_program("opensm", "opensm")
+        home = simulator.folder / f"opensm-{priority}"
+        home.mkdir()
+        self._logs = home / "opensm.log", home / "output.log"
+        self._logs[0].touch()
+        self._read_up_to = 0
+        with self._logs[1].open("wb") as output:
+            self._process = spawn_daemon(
+                [
+                    *(program, "-F", f"../{OPTIONS}", "-P", f"../{PARTITIONS}"),
+                    *("-Y", f"../{QOS_POLICY}", "-p", str(priority)),
+                    *("-f", self._logs[0], "--dump_files_dir", "."),
+                ],
+                cwd=home,
+                env=simulator.daemon_environment(host) | {"OSM_CACHE_DIR": ".", "OSM_TMP_DIR": "."},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        self.pid = self._process.pid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        kill_daemon(self._process)  # It holds nothing worth saving, and is slow to stop politely.
+
+    def wait_for(self, words: str) -> None:
+        """OpenSM carries on after a mistake in its files, with wrong SLs. That is an error here."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            stopped = self._process.poll() is not None
+            said = "".join(log.read_text(errors="replace") for log in self._logs)
+            if complaint := _COMPLAINT.search(said):
+                raise LabError(f"OpenSM reported {complaint[0][:300].strip()}")
+            if words in said:
+                return
+            if stopped or time.monotonic() > deadline:
+                last = said.strip().rpartition("\n")[2][:300]
+                raise LabError(f"OpenSM never logged '{words}'; its last words were: {last}")
+            time.sleep(0.005)
+
+    def reload(self) -> None:
+        self._process.send_signal(signal.SIGHUP)
+
+    def has_swept(self) -> bool:
+        """Whether it has set the subnet up again since the last call."""
+        self._process.poll()  # One that a test has killed should not linger as a zombie.
+        with self._logs[0].open("rb") as log:
+            log.seek(self._read_up_to)
+            news = log.read()
+        self._read_up_to += news.rfind(b"\n") + 1
+        return b"SUBNET UP\n" in news
