@@ -51,7 +51,7 @@ def flat_bytes(buffer: Buffer) -> memoryview:
         if view.f_contiguous:
             from pickle import PickleBuffer
 
-            return PickleBuffer(view).raw()
+            return PickleBuffer(view[:]).raw()
     raise InvalidArgument(
         "the buffer has gaps; register the array that it is a view of, or a contiguous copy"
     )

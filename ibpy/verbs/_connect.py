@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ibpy._errors import InvalidArgument, StateError
 from ibpy._text import in_range
@@ -16,9 +16,11 @@ from ibpy.verbs._resource import expect
 from ibpy.verbs._routing import path_to, pkey_for, source_for, with_overrides
 
 if TYPE_CHECKING:
+    from ibpy.verbs._device import Device
+    from ibpy.verbs._port import Port
     from ibpy.verbs._qp import QueuePair
 
-MOST_READS = 16
+_MOST_READS = 16
 
 # A path to the same port has lifetime 0, but software on a busy host needs these 67 ms.
 _SHORTEST_ACK_TIMEOUT = 14
@@ -34,33 +36,25 @@ def bring_up(qp: QueuePair) -> None:
         qp.modify(QPState.INIT, **changes | Changes(qkey=qp._qkey))
         qp.modify(QPState.RTR)
         qp.modify(QPState.RTS, sq_psn=qp._psn)
-        return
-    # Regions decide what a peer may do, so the QP allows all that it can.
-    changes["qp_access_flags"] = Access.REMOTE_WRITE
-    if qp.type == QPType.RC:
-        changes["qp_access_flags"] |= Access.REMOTE_READ
-        if device.supports(Feature.ATOMICS):
-            changes["qp_access_flags"] |= Access.REMOTE_ATOMIC
-    qp.modify(QPState.INIT, **changes)
+    else:
+        qp.modify(QPState.INIT, **changes | Changes(qp_access_flags=remote_rights(device, qp.type)))
 
 
 def choose_path(
-    qp: QueuePair,
+    port: Port,
     peer: Endpoint,
+    *,
+    pkey: int | None = None,
     path: Path | None = None,
     sl: int | None = None,
     mtu: int | None = None,
     traffic_class: int | None = None,
     gid_index: int | None = None,
 ) -> Path:
-    expect("the peer", peer, Endpoint)
-    if peer.qp_type != qp.type:
-        raise InvalidArgument(f"{qp} cannot talk to {peer}; both must be of one type")
-    port = qp._port
     info = port.require_active()
     if path is None:
         source = source_for(port, info, peer.gid, gid_index).gid
-        path = path_to(port, info, source, peer, qp._pkey or pkey_for(port, peer))
+        path = path_to(port, info, source, peer, pkey or pkey_for(port, peer))
     expect("path", path, Path)
     if path.sgid is None:
         path = replace(path, sgid=source_for(port, info, path.dgid, gid_index).gid)
@@ -82,44 +76,56 @@ def require_unconnected(qp: QueuePair) -> None:
         )
 
 
-def reliability(
-    qp: QueuePair,
-    peer: Endpoint,
-    path: Path,
-    ack_timeout: int | None,
-    retry_count: int,
-    rnr_retry: int,
-    min_rnr_timer: int,
-    max_rd_atomic: int | None,
+class Retries(NamedTuple):
+    """How hard an RC QP tries. See `QueuePair.connect`."""
+
+    ack_timeout: int | None = None
+    retry_count: int = 6
+    rnr_retry: int = 7
+    min_rnr_timer: int = 12
+    max_rd_atomic: int | None = None
+
+
+def steps(
+    port: Port, psn: int, peer: Endpoint, path: Path, retries: Retries
 ) -> tuple[Changes, Changes]:
-    """What RC adds to the steps to RTR and to RTS, checked before either is taken."""
-    limits = qp.pd.device.limits
-    if ack_timeout is None:
-        ack_timeout = min(max(path.packet_lifetime + 1, _SHORTEST_ACK_TIMEOUT), 31)
-    most_reads = min(limits.max_qp_init_rd_atom, peer.max_rd_atomic)
-    reads = most_reads if max_rd_atomic is None else max_rd_atomic
-    responder = Changes(
-        max_dest_rd_atomic=min(limits.max_qp_rd_atom, MOST_READS),
-        min_rnr_timer=in_range("min_rnr_timer", min_rnr_timer, 0, 31),
-    )
-    requester = Changes(
-        timeout=in_range("ack_timeout", ack_timeout, 0, 31),
-        retry_cnt=in_range("retry_count", retry_count, 0, 7),
-        rnr_retry=in_range("rnr_retry", rnr_retry, 0, 7),
-        max_rd_atomic=in_range("max_rd_atomic", reads, 0, most_reads),
-    )
-    return (responder, requester) if qp.type == QPType.RC else ({}, {})
-
-
-def connect(
-    qp: QueuePair, peer: Endpoint, path: Path, responder: Changes, requester: Changes
-) -> None:
-    route = Changes(
+    """The attributes for RTR and for RTS, all checked before either step is taken."""
+    to_rtr = Changes(
         path=path,
         path_mtu=path.mtu,
-        pkey_index=qp._port.pkey_index(path.pkey),
+        pkey_index=port.pkey_index(path.pkey),
         dest_qp_num=peer.qp_num,
         rq_psn=peer.psn,
     )
-    qp.modify(QPState.RTR, **route | responder)
-    qp.modify(QPState.RTS, **Changes(sq_psn=qp._psn) | requester)
+    to_rts = Changes(sq_psn=psn)
+    if peer.qp_type != QPType.RC:
+        return to_rtr, to_rts
+    ack_timeout, reads = retries.ack_timeout, retries.max_rd_atomic
+    if ack_timeout is None:
+        ack_timeout = min(max(path.packet_lifetime + 1, _SHORTEST_ACK_TIMEOUT), 31)
+    most_reads = min(port.device.limits.max_qp_init_rd_atom, peer.max_rd_atomic)
+    to_rtr |= Changes(
+        max_dest_rd_atomic=reads_served(port.device),
+        min_rnr_timer=in_range("min_rnr_timer", retries.min_rnr_timer, 0, 31),
+    )
+    to_rts |= Changes(
+        timeout=in_range("ack_timeout", ack_timeout, 0, 31),
+        retry_cnt=in_range("retry_count", retries.retry_count, 0, 7),
+        rnr_retry=in_range("rnr_retry", retries.rnr_retry, 0, 7),
+        max_rd_atomic=in_range(
+            "max_rd_atomic", most_reads if reads is None else reads, 0, most_reads
+        ),
+    )
+    return to_rtr, to_rts
+
+
+def reads_served(device: Device) -> int:
+    return min(device.limits.max_qp_rd_atom, _MOST_READS)
+
+
+def remote_rights(device: Device, qp_type: QPType) -> Access:
+    """Regions decide what a peer may do, so a QP allows all that it can."""
+    if qp_type != QPType.RC:
+        return Access.REMOTE_WRITE
+    atomic = Access.REMOTE_ATOMIC if device.supports(Feature.ATOMICS) else 0
+    return Access.REMOTE_WRITE | Access.REMOTE_READ | atomic

@@ -16,6 +16,11 @@ from ibpy.verbs._shim import ffi
 if TYPE_CHECKING:
     from ibpy.verbs._ring import Completion
 
+MEMLOCK_FIX = (
+    "raise it with `ulimit -l`, /etc/security/limits.conf, systemd's LimitMEMLOCK= or docker's "
+    "--ulimit memlock=-1"
+)
+
 _UNSUPPORTED = {errno.EOPNOTSUPP, errno.ENOSYS, errno.EPROTONOSUPPORT}
 _OUT_OF_LOCKED_MEMORY = {errno.ENOMEM, errno.EPERM, errno.EAGAIN}
 
@@ -73,8 +78,7 @@ def _memlock_hint(wanted: int) -> str:
         return f"it needs {format_size(wanted)} of locked memory"
     return (
         f"it needs {format_size(wanted)} of locked memory, and this process's memlock limit is "
-        f"{format_size(limit)} in all; raise it with `ulimit -l`, /etc/security/limits.conf, "
-        "systemd's LimitMEMLOCK= or docker's --ulimit memlock=-1"
+        f"{format_size(limit)} in all; {MEMLOCK_FIX}"
     )
 
 

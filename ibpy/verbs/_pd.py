@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from ibpy.verbs import _memory
 from ibpy.verbs._ah import AddressHandle
 from ibpy.verbs._bounce import BouncePool
+from ibpy.verbs._connect import choose_path
 from ibpy.verbs._endpoint import DEFAULT_QKEY, Endpoint
 from ibpy.verbs._enums import Access, QPType
 from ibpy.verbs._failures import make
@@ -16,7 +17,6 @@ from ibpy.verbs._path import Path
 from ibpy.verbs._qp import QueuePair
 from ibpy.verbs._qp_shape import Shape
 from ibpy.verbs._resource import Resource, expect
-from ibpy.verbs._routing import path_to, pkey_for, source_for
 from ibpy.verbs._srq import SharedReceiveQueue
 from ibpy.verbs._window import MemoryWindow
 
@@ -111,10 +111,7 @@ class ProtectionDomain(Resource):
     def create_ah(self, path: Path | Endpoint) -> AddressHandle:
         """Makes an address handle for a path, or for the path that `qp.connect` would choose."""
         if isinstance(path, Endpoint):
-            port = self.device.port
-            info = port.require_active()
-            source = source_for(port, info, path.gid, None)
-            path = path_to(port, info, source.gid, path, pkey_for(port, path))
+            path = choose_path(self.device.port, path)
         expect("path", path, Path)
         return AddressHandle(self, path)
 

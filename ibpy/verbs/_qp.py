@@ -122,7 +122,7 @@ class QueuePair(Resource, _ring.QueuePair):
             pkey=path.pkey if path else self._pkey or self._port._pkey_at(0),
             qkey=self._qkey,
             qp_type=self.type,
-            max_rd_atomic=min(self.pd.device.limits.max_qp_rd_atom, _connect.MOST_READS),
+            max_rd_atomic=_connect.reads_served(self.pd.device),
         )
 
     def connect(
@@ -157,18 +157,17 @@ class QueuePair(Resource, _ring.QueuePair):
                 _connect.require_unconnected(self)
             if gid_index is not None:
                 self._gid_index = self._port.select_gid(index=gid_index).index
-            path = _connect.choose_path(
-                self, endpoint, path, sl, mtu, traffic_class, self._gid_index
-            )
+            path = self._path_to(endpoint, path=path, sl=sl, mtu=mtu, traffic_class=traffic_class)
             if self.type == QPType.UD:
-                self._destinations[None] = self._reach(path, endpoint.qp_num, endpoint.qkey)
+                self._destinations[None] = self._reach(path, endpoint)
                 self.path = path
                 return
-            steps = _connect.reliability(
-                self, endpoint, path, ack_timeout, retry_count, rnr_retry, min_rnr_timer,
-                max_rd_atomic,
-            )  # fmt: skip
-            _connect.connect(self, endpoint, path, *steps)
+            retries = _connect.Retries(
+                ack_timeout, retry_count, rnr_retry, min_rnr_timer, max_rd_atomic
+            )
+            to_rtr, to_rts = _connect.steps(self._port, self._psn, endpoint, path, retries)
+            self.modify(QPState.RTR, **to_rtr)
+            self.modify(QPState.RTS, **to_rts)
 
     def modify(self, state: QPState | None = None, **changes: Unpack[Changes]) -> None:
         """Changes state and attributes, as `ibv_modify_qp` does, with the mask worked out.
@@ -276,8 +275,7 @@ class QueuePair(Resource, _ring.QueuePair):
         if to is None:
             raise InvalidArgument(f"a send on {self} needs to=, or a connect() before it")
         with self._hold(), self._lock:
-            path = _connect.choose_path(self, to, gid_index=self._gid_index)
-            destination = self._destinations[to] = self._reach(path, to.qp_num, to.qkey)
+            destination = self._destinations[to] = self._reach(self._path_to(to), to)
             if len(self._destinations) > MOST_CACHED_DESTINATIONS:
                 del self._destinations[next(key for key in self._destinations if key)]
         return destination
@@ -326,7 +324,7 @@ class QueuePair(Resource, _ring.QueuePair):
         """A connection manager has connected it."""
         with self._hold(), self._lock:
             self.path = path
-            self._note_state(self.state)
+            self._note_state(QPState.RTS)  # older siw drivers do not report their state
 
     def _note_state(self, state: QPState) -> int:
         """Tells the ring what can be posted, and returns the longest message."""
@@ -341,8 +339,15 @@ class QueuePair(Resource, _ring.QueuePair):
         gid = ffi.new("union ibv_gid *", {"raw": bytes(group)})
         call(self._library, verb, f"{self} and group {group}", self._native, gid, mlid)
 
-    def _reach(self, path: Path, qp_num: int, qkey: int) -> Destination:
-        return AddressHandle(self.pd, path, self._gid_index).to(qp_num, qkey)
+    def _path_to(self, peer: Endpoint, **choices: Any) -> Path:
+        expect("the peer", peer, Endpoint)
+        if peer.qp_type != self.type:
+            raise InvalidArgument(f"{self} cannot talk to {peer}; both must be of one type")
+        port, gid_index = self._port, self._gid_index
+        return _connect.choose_path(port, peer, pkey=self._pkey, gid_index=gid_index, **choices)
+
+    def _reach(self, path: Path, peer: Endpoint) -> Destination:
+        return AddressHandle(self.pd, path, self._gid_index).to(peer.qp_num, peer.qkey)
 
     def _require_own_receives(self) -> None:
         if self.srq is not None:

@@ -62,10 +62,10 @@ static inline int poll_device(CompletionQueue *cq, Chunk *chunk, size_t most)
 }
 
 static inline size_t book(CompletionQueue *cq, const Chunk *chunk, int count,
-                          struct ring_completion *out)
+                          struct ring_completion *out, WorkQueue **queues)
 {
     const uint64_t *timestamps = cq->timestamped ? chunk->timestamps : NULL;
-    return count > 0 ? book_completions(chunk->wcs, timestamps, (size_t)count, out) : 0;
+    return count > 0 ? book_completions(chunk->wcs, timestamps, (size_t)count, out, queues) : 0;
 }
 
 static int raise_broken(CompletionQueue *cq)
@@ -82,7 +82,7 @@ int raise_cq_full(CompletionQueue *cq, size_t wanted)
     return -1;
 }
 
-static inline struct ring_completion *backlog_at(const CompletionQueue *cq, size_t n)
+static inline Unpolled *backlog_at(const CompletionQueue *cq, size_t n)
 {
     return &cq->backlog.entries[(cq->backlog.first + n) % cq->size];
 }
@@ -91,16 +91,35 @@ static inline struct ring_completion *backlog_at(const CompletionQueue *cq, size
 static void backlog_add(CompletionQueue *cq, const Chunk *chunk, int count)
 {
     struct ring_completion entries[CHUNK];
-    size_t seen = book(cq, chunk, count, entries);
-    for (size_t i = 0; i < seen; i++)
-        *backlog_at(cq, cq->backlog.count++) = entries[i];
+    WorkQueue *queues[CHUNK];
+    size_t seen = book(cq, chunk, count, entries, queues);
+    for (size_t i = 0; i < seen; i++) {
+        *backlog_at(cq, cq->backlog.count++) = (Unpolled){entries[i], queues[i]};
+        queues[i]->unpolled++;
+    }
+}
+
+static void part_from_queue(Unpolled *entry)
+{
+    if (entry->queue)
+        entry->queue->unpolled--;
+    entry->queue = NULL;
+}
+
+void cq_forget_queue(CompletionQueue *cq, WorkQueue *queue)
+{
+    for (size_t i = 0; queue->unpolled && i < cq->backlog.count; i++)
+        if (backlog_at(cq, i)->queue == queue)
+            part_from_queue(backlog_at(cq, i));
 }
 
 static size_t backlog_take(CompletionQueue *cq, struct ring_completion *out, size_t most)
 {
     size_t count = smaller(most, cq->backlog.count);
-    for (size_t i = 0; i < count; i++)
-        out[i] = *backlog_at(cq, i);
+    for (size_t i = 0; i < count; i++) {
+        out[i] = backlog_at(cq, i)->completion;
+        part_from_queue(backlog_at(cq, i));
+    }
     cq->backlog.count -= count;
     cq->backlog.first = cq->backlog.count ? cq->backlog.first + count : 0;
     return count;
@@ -138,7 +157,7 @@ Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t most
     while (open && taken < most) {
         size_t wanted = smaller(CHUNK, most - taken);
         count = poll_device(cq, &chunk, wanted);
-        taken += book(cq, &chunk, count, out + taken);
+        taken += book(cq, &chunk, count, out + taken, NULL);
         if (count < (int)wanted)
             break;
     }
@@ -195,7 +214,7 @@ static PyObject *cq_poll_into(CompletionQueue *self, PyObject *argument)
 static bool backlog_has_failure(const CompletionQueue *cq)
 {
     for (size_t i = 0; i < cq->backlog.count; i++)
-        if (backlog_at(cq, i)->status != IBV_WC_SUCCESS)
+        if (backlog_at(cq, i)->completion.status != IBV_WC_SUCCESS)
             return true;
     return false;
 }
@@ -278,7 +297,7 @@ static PyObject *cq_set_size(CompletionQueue *self, PyObject *args)
         return PyErr_Format(ring.QueueFull,
                             "%S cannot shrink to %zd: %zu completions are owed to it or unpolled",
                             self, size, in_use);
-    struct ring_completion *entries = malloc((size_t)size * sizeof *entries);
+    Unpolled *entries = malloc((size_t)size * sizeof *entries);
     if (!entries)
         return PyErr_NoMemory();
     for (size_t i = 0; i < self->backlog.count; i++)

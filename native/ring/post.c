@@ -30,7 +30,7 @@ static int raise_queue_full(void *owner, const WorkQueue *queue, size_t wanted)
         PyErr_Format(ring.QueueFull,
                      "the %s queue of %S is full: %zu of its %zu requests are outstanding, with "
                      "no room for %zu more; poll its CQ first",
-                     kind, owner, queue->used, queue->depth, wanted);
+                     kind, owner, queue->used + queue->unpolled, queue->depth, wanted);
     return -1;
 }
 
@@ -54,7 +54,7 @@ static int explain_sends(QueuePair *qp, const Request *requests, size_t count, u
         return call(qp, "_require_can_send", longest);
     if (reap_hidden(qp->sends->send_cq) || require_open(self))
         return -1;
-    if (count > qp->sends->depth - qp->sends->used)
+    if (count > queue_room(qp->sends))
         return raise_queue_full(qp, qp->sends, count);
     if (count > cq_room(qp->sends->send_cq))
         return raise_cq_full(qp->sends->send_cq, count);
@@ -121,7 +121,7 @@ static int explain_receives(Receiver *receiver, const Request *requests, size_t 
         return raise_closed(closed);
     if (!receiver->can_receive)
         return call(receiver, "_require_can_receive", count);
-    if (count > receiver->receives->depth - receiver->receives->used)
+    if (count > queue_room(receiver->receives))
         return raise_queue_full(receiver, receiver->receives, count);
     CompletionQueue *full = first_full_cq(receiver->receives, count);
     if (!full)
@@ -136,7 +136,7 @@ static int explain_receives(Receiver *receiver, const Request *requests, size_t 
 int post_receives(Receiver *receiver, Request *requests, size_t count)
 {
     while (!LIKELY(is_open(&receiver->base) && receiver->can_receive &&
-                   count <= receiver->receives->depth - receiver->receives->used &&
+                   count <= queue_room(receiver->receives) &&
                    !first_full_cq(receiver->receives, count) && !first_closed(requests, count)))
         if (explain_receives(receiver, requests, count))
             return -1;

@@ -140,6 +140,15 @@ PyObject *slice_bounds(PyObject *module, PyObject *args);
 
 /* cq.c */
 
+typedef struct WorkQueue WorkQueue;
+
+/* Taken from the device, but not yet by the caller. Until then it counts against its queue too,
+ * so that a CQ as large as its queues never refuses a post. */
+typedef struct {
+    struct ring_completion completion;
+    WorkQueue *queue; /* NULL once that is reset or gone */
+} Unpolled;
+
 typedef struct {
     Resource base;
     Gate gate;
@@ -149,7 +158,7 @@ typedef struct {
     size_t reserved; /* requests that may yet complete here */
     size_t hidden;   /* those of them that only the ring asked to be signaled */
     struct {
-        struct ring_completion *entries; /* taken from the device, not yet by the caller */
+        Unpolled *entries;
         size_t first, count;
     } backlog;
 } CompletionQueue;
@@ -161,6 +170,7 @@ static inline size_t cq_room(const CompletionQueue *cq)
 
 Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t most);
 int cq_fill_backlog(CompletionQueue *cq, size_t wanted);
+void cq_forget_queue(CompletionQueue *cq, WorkQueue *queue);
 int raise_cq_full(CompletionQueue *cq, size_t wanted);
 
 /* completion.c */
@@ -241,9 +251,9 @@ typedef struct {
     size_t qps;
 } Feed;
 
-typedef struct {
+struct WorkQueue {
     Slot *slots;
-    size_t depth, used, slot_count;
+    size_t depth, used, unpolled, slot_count;
     /* Sends take slots in a circle, because one completion retires the unsignaled before it. */
     CompletionQueue *send_cq;
     size_t oldest, unsignaled;
@@ -251,7 +261,12 @@ typedef struct {
     Slot *free;
     Feed *feeds;
     size_t feed_count;
-} WorkQueue;
+};
+
+static inline size_t queue_room(const WorkQueue *queue)
+{
+    return queue->depth - queue->used - queue->unpolled;
+}
 
 WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq);
 void queue_free(WorkQueue *queue);
@@ -265,7 +280,7 @@ void book_receives(WorkQueue *queue, Request *requests, size_t count);
 void unbook_sends(WorkQueue *queue, const struct ibv_send_wr *refused);
 void unbook_receives(const struct ibv_recv_wr *refused);
 size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
-                        struct ring_completion *out);
+                        struct ring_completion *out, WorkQueue **queues);
 
 /* post.c, receiver.c, qp.c */
 
@@ -296,7 +311,7 @@ int receiver_traverse(Receiver *self, visitproc visit, void *arg);
 
 static inline size_t send_room(const QueuePair *qp)
 {
-    size_t in_queue = qp->sends->depth - qp->sends->used, in_cq = cq_room(qp->sends->send_cq);
+    size_t in_queue = queue_room(qp->sends), in_cq = cq_room(qp->sends->send_cq);
     return in_queue < in_cq ? in_queue : in_cq;
 }
 

@@ -131,15 +131,19 @@ WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
 /* For requests that the device has forgotten, after a reset or the end of their queue. */
 void queue_discard(WorkQueue *queue)
 {
-    for (size_t i = 0; queue && i < queue->slot_count; i++) {
-        Slot *slot = &queue->slots[i];
+    if (!queue)
+        return;
+    for (Slot *slot = queue->slots; slot < queue->slots + queue->slot_count; slot++) {
         if (slot->state != FREE && queue->send_cq)
             retire_send(queue, slot);
         else if (slot->state != FREE)
             retire_receive(slot);
     }
-    if (queue)
-        queue->used = queue->unsignaled = 0;
+    queue->used = queue->unsignaled = 0;
+    if (queue->send_cq)
+        cq_forget_queue(queue->send_cq, queue);
+    for (size_t i = 0; i < queue->feed_count; i++)
+        cq_forget_queue(queue->feeds[i].cq, queue);
 }
 
 void queue_free(WorkQueue *queue)
@@ -197,6 +201,7 @@ void queue_remove_feed(WorkQueue *queue, CompletionQueue *cq)
 {
     Feed *feed = find_feed(queue, cq);
     if (feed && --feed->qps == 0) {
+        cq_forget_queue(cq, queue);
         cq->reserved -= queue->used;
         *feed = queue->feeds[--queue->feed_count];
     }
@@ -222,26 +227,32 @@ Resource *first_closed(const Request *requests, size_t count)
     return NULL;
 }
 
-/* Unsignaled sends are freed only by a later completion, so they may never take more than half of
- * the queue or of the room in its CQ. Reads and atomics need their own completion, since a later
- * one does not prove that their answer has arrived. */
-static inline bool needs_signal(const WorkQueue *queue, const Request *request, size_t cq_room_left)
+/* Only its own completion proves that the answer to a read or an atomic has arrived. */
+static inline bool awaits_answer(const Request *request)
+{
+    return request->opcode == IBV_WC_RDMA_READ || request->opcode == IBV_WC_FETCH_ADD ||
+           request->opcode == IBV_WC_COMP_SWAP;
+}
+
+/* Unsignaled sends are freed only by a later completion, so no post may leave them with more than
+ * half of the queue or of the room in its CQ. */
+static inline bool would_crowd(const WorkQueue *queue, size_t cq_room_left)
 {
     size_t run = queue->unsignaled + 1;
-    return 2 * run >= queue->depth || run > cq_room_left || request->opcode == IBV_WC_RDMA_READ ||
-           request->opcode == IBV_WC_FETCH_ADD || request->opcode == IBV_WC_COMP_SWAP;
+    return 2 * run >= queue->depth || run > cq_room_left;
 }
 
 void book_sends(WorkQueue *queue, Request *requests, size_t count)
 {
     CompletionQueue *cq = queue->send_cq;
-    size_t room = cq_room(cq), used = queue->used;
+    size_t room_left = cq_room(cq) - count, used = queue->used;
     for (size_t i = 0; i < count; i++) {
         Request *request = &requests[i];
         Slot *slot = nth_send(queue, used + i);
-        enum slot_state state = request->signaled                            ? SIGNALED
-                                : needs_signal(queue, request, room - i - 1) ? HIDDEN
-                                                                             : UNSIGNALED;
+        enum slot_state state = request->signaled ? SIGNALED : UNSIGNALED;
+        if (state == UNSIGNALED &&
+            (awaits_answer(request) || (i + 1 == count && would_crowd(queue, room_left))))
+            state = HIDDEN;
         fill(slot, request, state);
         if (state == HIDDEN)
             cq->hidden++;
@@ -326,9 +337,10 @@ static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct r
     }
 }
 
-/* Retires the slots of `wcs`, and returns how many of them the caller is to see. */
+/* Retires the slots of `wcs`, and returns how many of them the caller is to see. If asked, it
+ * also says which queue each of those came from. */
 size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
-                        struct ring_completion *out)
+                        struct ring_completion *out, WorkQueue **queues)
 {
     size_t seen = 0;
     for (size_t i = 0; i < count; i++) {
@@ -341,6 +353,8 @@ size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, si
                 out[seen].timestamp = timestamps[i];
                 out[seen].flags |= RING_WC_TIMESTAMP;
             }
+            if (queues)
+                queues[seen] = slot->queue;
             seen++;
         }
         if (slot->queue->send_cq)
