@@ -107,7 +107,7 @@ async def _try_addresses(
     found = [each for each in found if source is None or each.ip.version == source.ip.version]
     failure: Error = Unreachable(errno.EAFNOSUPPORT, f"it has no address in the family of {source}")
     for address in found:
-        draft.next_address()
+        draft.start_over()
         try:
             return await _try_providers(draft, address, source, waiter)
         except (Refused, Unreachable) as error:
@@ -144,6 +144,7 @@ async def _try_providers(
                 raise
             reason = words(error)
     log.info("connecting to %s through a socket: %s", address, reason)
+    draft.start_over()
     draft.fallback_reason = reason
     try:
         return await _socket.dial(draft, address, source, waiter)

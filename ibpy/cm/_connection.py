@@ -9,7 +9,7 @@ import time
 import weakref
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from ibpy._errors import ClosedError, Error, Timeout
 from ibpy.cm._addresses import join
@@ -62,6 +62,7 @@ class Connection:
         private_data: what the other end sent. A client has it only after its `setup`.
         provider: "rdmacm" or "socket".
         fallback_reason: why "auto" did without rdma_cm, or None.
+        context: yours, to carry what `setup` made to whoever gets the connection.
     """
 
     def __init__(self, qp: QueuePair, owned: ExitStack) -> None:
@@ -74,6 +75,7 @@ class Connection:
         self.private_data: bytes = b""
         self.provider: Literal["rdmacm", "socket"] = "rdmacm"
         self.fallback_reason: str | None = None
+        self.context: Any = None
         self._reply = b""
         self._owned = owned
         self._pid = os.getpid()
@@ -172,7 +174,7 @@ class Connection:
             if self._closed:
                 raise ClosedError("the connection was closed while it was being made")
             self._tether = _Tether(self)
-            watcher.watch(link.fileno(), partial(_check, weakref.ref(self)))
+            watcher.watch(link, partial(_check, weakref.ref(self)))
             self._link, self._started = link, True
             if self._callbacks:
                 _awaited.add(self)
@@ -210,7 +212,7 @@ class Connection:
     def _drop_link(self) -> None:
         if link := self._link:
             self._link = None
-            watcher.forget(link.fileno())
+            watcher.forget(link)
             link.close()
 
     def _end(self, reason: str) -> None:
@@ -232,5 +234,9 @@ class Connection:
 
 
 def _check(reference: weakref.ref[Connection]) -> None:
-    if conn := reference():
-        conn._check_link()
+    """An error must not end the thread that watches every other connection."""
+    try:
+        if conn := reference():
+            conn._check_link()
+    except Exception:
+        log.exception("cannot handle a disconnect")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import socket
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
+from ibpy import verbs
 from ibpy._errors import VerbsError
 from ibpy.cm import _addresses, _rdmacm, _socket
 from ibpy.cm._connection import Connection, log
@@ -15,7 +16,7 @@ from ibpy.cm._draft import Draft, words
 from ibpy.cm._settings import SECRET_NEEDS_SOCKET, Settings
 from ibpy.cm._waiting import Waiter
 from ibpy.verbs import Transport
-from ibpy.verbs._rdmacm import Id, Option, Parameters, Unavailable, require
+from ibpy.verbs._rdmacm import Id, Option, Parameters, Unavailable
 from ibpy.verbs._rdmacm_address import IpAddress
 
 _KERNEL_BACKLOG = 1024
@@ -89,6 +90,8 @@ class SocketDoor:
         return SocketCaller(sock, _addresses.from_socket(peer), self._reason)
 
     def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # frees the port even if a forked child has it
         self._socket.close()
 
 
@@ -96,7 +99,7 @@ class CmDoor:
     PROVIDER = "rdmacm"
 
     def __init__(self, address: IpAddress, draft: Draft) -> None:
-        require(draft.device.name if draft.device else None)
+        _rdmacm.check_usable(draft, address)
         with ExitStack() as on_failure:
             self._id = cm_id = on_failure.enter_context(Id())
             cm_id.set_option(Option.ONE_FAMILY_ONLY, 1)
@@ -125,7 +128,7 @@ class CmDoor:
 
     def _is_iwarp(self) -> bool:
         if not (port := _rdmacm.bound_port(self._id)):
-            return False
+            return self._id.source.ip.is_loopback and bool(iwarp_interfaces())
         with closing(Lease(port)) as lease:
             return lease.device.transport is Transport.IWARP
 
@@ -196,10 +199,8 @@ class Doors:
 
     def _open_socket(self, address: IpAddress, draft: Draft) -> None:
         # Fail now, and not at each client, if there is no device that a socket can serve.
-        if draft.device or not address.ip.is_unspecified:
+        if draft.device or not address.ip.is_unspecified or _all_iwarp():
             _socket.choose_device(draft, address)
-        else:
-            draft.use(None)
         self.all.append(SocketDoor(address, draft.fallback_reason))
 
     def _open_beside(self, door: CmDoor, draft: Draft) -> None:
@@ -218,3 +219,10 @@ class Doors:
             for index, name in socket.if_nameindex():
                 if index not in taken_by_iwarp:
                     self.all.append(SocketDoor(door.address, reason, name))
+
+
+def _all_iwarp() -> bool:
+    """True too if libibverbs is missing or lists nothing, which leaves only the default device."""
+    with suppress(VerbsError):
+        return all(info.transport is Transport.IWARP for info in verbs.devices())
+    return True

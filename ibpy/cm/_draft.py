@@ -41,8 +41,8 @@ class Draft:
         self._device = lease.device
         return lease.device
 
-    def next_address(self) -> None:
-        """Lets another address pick its own device, unless there is a queue pair already."""
+    def start_over(self) -> None:
+        """Lets the next address or provider pick its own device, if no queue pair exists yet."""
         if self._connection is None:
             self._device = None
 

@@ -285,14 +285,15 @@ class _Reception:
             self._report(caller, error)
         finally:
             with self.monitor:
-                if conn and not self._stopped:
-                    self._ready.append(conn)
-                    self.monitor.notify()
-                elif conn:
-                    conn.close()
-                del self._handshakes[caller]
-                if not self._stopped:
+                if not self._stopped:  # or else `_run` has the list, and waits for this thread
+                    del self._handshakes[caller]
                     self._room.ring()
+                    if conn:
+                        self._ready.append(conn)
+                        self.monitor.notify()
+                        conn = None
+            if conn:
+                conn.close()
 
     def _report(self, caller: Caller, error: Exception) -> None:
         """What a client did wrong is no news for the operator. What went wrong here is."""

@@ -6,13 +6,14 @@ import dataclasses
 import errno
 import math
 import os
+import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ibpy._errors import ClosedError, VerbsError
+from ibpy._errors import VerbsError
 from ibpy._text import printable
 from ibpy.cm._connection import Connection
-from ibpy.cm._devices import port_name
+from ibpy.cm._devices import iwarp_interfaces, port_name
 from ibpy.cm._draft import Draft, excuse, refusal, words
 from ibpy.cm._errors import ConnectError, HandshakeError, Refused, Unreachable
 from ibpy.cm._private_data import (
@@ -64,9 +65,11 @@ class CmLink:
         return self.id.fileno()
 
     def ended(self) -> str | None:
-        with suppress(ClosedError):
+        try:
             while self.ending is None and (event := self.id.poll()):
                 self.ending = _ENDINGS.get(event.type)
+        except VerbsError as error:
+            self.ending = words(error)
         return self.ending
 
     def close(self) -> None:
@@ -91,7 +94,7 @@ async def dial(
         Unavailable, Unreachable, Refused: another provider may still succeed.
     """
     settings = draft.settings
-    require(draft.device.name if draft.device else None)
+    check_usable(draft, address)
     with waiter.closing_on_failure(CmLink(Id())) as link:
         await _resolve(link.id, draft, address, source, waiter)
         device, path = _settle(link.id, draft)
@@ -113,7 +116,7 @@ async def dial(
             await waiter.call("readying the queue pair", _ready, conn.qp, link.id, depths, settings)
             link.id.establish()
         elif event.type is not EventType.ESTABLISHED:
-            raise _failure(event, "listener")
+            raise _failure(event)
         conn.qp._connected(path)
         conn.private_data, _ = unwrap(event.parameters.private_data, MAX_REPLY)
         return draft.finish(link)
@@ -145,6 +148,18 @@ async def admit(draft: Draft, link: CmLink, request: Parameters, waiter: Waiter)
         raise HandshakeError(errno.ECONNRESET, "the client went away before it confirmed")
     conn.qp._connected(path)
     return draft.finish(link)
+
+
+def check_usable(draft: Draft, address: IpAddress) -> None:
+    require(draft.device.name if draft.device else None)
+    # rdma_cm hands a loopback address to every iWARP device, which then takes the TCP port and
+    # turns each client away, unless it is on the loopback interface itself.
+    iwarp = iwarp_interfaces() if address.ip.is_loopback else None
+    if iwarp and socket.if_nametoindex("lo") not in iwarp:
+        raise Unavailable(
+            errno.ENODEV,
+            f"rdma_cm cannot use {address.host} beside an iWARP device; use the device's address",
+        )
 
 
 def check_port(cm_id: Id, device: Device) -> None:
@@ -249,7 +264,7 @@ def _connect_iwarp(cm_id: Id, request: Parameters) -> Event:
     return cm_id.wait(math.inf, "connect")
 
 
-def _failure(event: Event, peer: str) -> ConnectError | Unavailable:
+def _failure(event: Event) -> ConnectError | Unavailable:
     if event.type is EventType.UNREACHABLE:
         return Unreachable(errno.ETIMEDOUT, "no rdma_cm listener answers")
     if event.type is not EventType.REJECTED:
@@ -257,11 +272,11 @@ def _failure(event: Event, peer: str) -> ConnectError | Unavailable:
     field, meaning = unwrap(event.parameters.private_data, MAX_REASON)
     reason = field.rstrip(b"\0").decode(errors="replace")
     if meaning is Meaning.USE_SOCKET:
-        return Unavailable(errno.ENODEV, f"at the {peer}, {printable(reason)}")
+        return Unavailable(errno.ENODEV, f"at the listener, {printable(reason)}")
     if meaning is not None or reason or event.status == _BY_APPLICATION:
-        return refusal(meaning, reason, peer)
+        return refusal(meaning, reason, "listener")
     if event.status in (_NO_SUCH_SERVICE, -errno.ECONNREFUSED):
         return Refused(errno.ECONNREFUSED, "no rdma_cm listener is on that port")
     if event.status < 0:
-        return HandshakeError(event.errno, f"the {peer} went away, or rejected without a reason")
-    return HandshakeError(f"the {peer}'s rdma_cm rejected the request with code {event.status}")
+        return HandshakeError(event.errno, "the listener went away, or rejected without a reason")
+    return HandshakeError(f"the listener's rdma_cm rejected the request with code {event.status}")

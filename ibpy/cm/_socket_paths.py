@@ -62,19 +62,19 @@ def find_path(port: Port, guess: Path, tcp_port: int, timeout: float) -> Path:
 
 
 def _ask_sa(port: Port, guess: Path, tcp_port: int, timeout: float) -> Path:
-    from ibpy import sa
+    from ibpy.sa import NoPath, service_id
+    from ibpy.sa._resolver import shared_client
 
     try:
-        with sa.SAClient(port) as client:
-            return client.path(
-                guess.dgid,
-                sgid=guess.sgid,
-                pkey=guess.pkey,
-                service_id=sa.service_id(tcp_port),
-                qos_class=guess.traffic_class or None,
-                timeout=timeout,
-            )
-    except sa.NoPath as error:
+        return shared_client(port.device.name, port.number).path(
+            guess.dgid,
+            sgid=guess.sgid,
+            pkey=guess.pkey,
+            service_id=service_id(tcp_port),
+            qos_class=guess.traffic_class or None,
+            timeout=timeout,
+        )
+    except NoPath as error:
         raise Unreachable(errno.EHOSTUNREACH, words(error)) from error
     except (VerbsError, Timeout):
         _warn_no_sa(port)

@@ -7,25 +7,30 @@ import select
 import threading
 from collections.abc import Callable
 
-from ibpy.cm._waiting import spawn
+from ibpy.cm._waiting import Source, spawn
 
 
 class _Watcher:
     def __init__(self) -> None:
         # Reentrant, because the garbage collector may close a connection at any point.
         self._lock = threading.RLock()
-        self._handlers: dict[int, Callable[[], None]] = {}
+        self._handlers: dict[int, tuple[Source, Callable[[], None]]] = {}
         self._running: tuple[select.epoll, int] | None = None
 
-    def watch(self, fd: int, handler: Callable[[], None]) -> None:
-        """Calls `handler`, which must not block, whenever `fd` may be readable."""
+    def watch(self, source: Source, handler: Callable[[], None]) -> None:
+        """Calls `handler`, which must not block, whenever `source` may be readable.
+
+        Holding `source` keeps the garbage collector from closing it before `forget`.
+        """
+        fd = source.fileno()
         with self._lock:
             poller, _ = self._running or self._start()
             poller.register(fd, select.EPOLLIN)
-            self._handlers[fd] = handler
+            self._handlers[fd] = source, handler
 
-    def forget(self, fd: int) -> None:
-        """Call this before closing `fd`."""
+    def forget(self, source: Source) -> None:
+        """Call this before closing `source`."""
+        fd = source.fileno()
         with self._lock:
             if self._running and self._handlers.pop(fd, None):
                 poller, wake = self._running
@@ -54,8 +59,8 @@ class _Watcher:
             for fd, _ in poller.poll():
                 if fd == wake:
                     os.eventfd_read(wake)
-                else:
-                    self._handlers.get(fd, lambda: None)()
+                elif watched := self._handlers.get(fd):
+                    watched[1]()
             with self._lock:
                 if not self._handlers:
                     self._running = None
