@@ -1,0 +1,104 @@
+"""Paths where there is no SA to ask."""
+
+import asyncio
+import errno
+import json
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+import ibpy
+from ibpy.cli.path import command
+from ibpy.lab._loopback import address_of
+from ibpy.lab.soft import PortSpec, SoftFabric
+from ibpy.mad._umad import UDEV_FIX
+from ibpy.sa import NodeRecord, NoPath, SAClient, _client, _resolver, _routes
+
+NODE3 = ibpy.Gid("fe80::2:c903:0:41")
+
+
+@pytest.mark.rdma("rdma_cm")
+def test_the_path_is_rdma_cms_route(rdma_device):
+    address = str(address_of(rdma_device))
+    with SAClient(rdma_device) as sa:
+        if sa.has_sa:
+            pytest.skip("this port has an SA")
+        path = sa.path(address)
+        assert (path.dgid, path.sl_source, sa.vl(path)) == (ibpy.Gid(address), "route", None)
+        assert sa.path(address) is path
+        assert asyncio.run(sa.path_async(address, qos_class=0x20)).traffic_class == 0x20
+        assert (sa.path(address, sl=3).sl, sa.paths([(address, {"sl": 3})])[0].sl_source) == (
+            (3, "override")
+        )
+        with pytest.raises(ibpy.NotSupported, match="only InfiniBand has an SA"):
+            sa.table(NodeRecord)
+
+
+@pytest.mark.guest
+def test_the_command_on_roce(capsys):
+    command.main(["192.0.2.2", "--device", "rxe0", "--json"], standalone_mode=False)
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["sl_source"], shown["vl"], shown["mtu"]) == ("route", None, 4096)
+    with SAClient("rxe0") as sa, pytest.raises(NoPath, match="no route to 203.0.113.9"):
+        sa.path("203.0.113.9")
+
+
+@pytest.mark.guest
+def test_on_a_vlan_the_type_of_service_picks_the_sl():
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True)
+
+    if subprocess.run("ip link add v7 link veth0 type vlan id 7".split()).returncode:
+        pytest.skip("the guest's kernel has no VLANs")
+    try:
+        ip("link set v7 up type vlan egress-qos-map 6:5")
+        ip("address add 203.0.113.77/28 dev v7")
+        ip("neighbour add 203.0.113.78 lladdr 02:00:00:00:00:78 dev v7")
+        with SAClient("rxe0") as sa:
+            assert [sa.path("203.0.113.78", qos_class=tos).sl for tos in (0, 0x10)] == [0, 5]
+    finally:
+        ip("link delete v7")
+
+
+def test_without_rdma_cm_an_ethernet_path_says_that_nobody_chose_its_sl():
+    with SoftFabric.create() as fabric, fabric.activated(), SAClient("soft0") as sa:
+        path = sa.path("192.0.2.2")
+        assert (path.sl_source, path.mtu, str(path.sgid.ip)) == ("default", 4096, "192.0.2.1")
+        assert sa.path("localhost").dgid == ibpy.Gid("127.0.0.1")
+        with pytest.raises(ibpy.NotSupported, match="finding LID 14 needs the SA"):
+            sa.path(14)
+
+
+@pytest.fixture
+def closed_umad(monkeypatch):
+    """An InfiniBand port whose umad device is root's alone."""
+
+    def refuse(_):
+        raise ibpy.VerbsError(errno.EACCES, f"permission denied; {UDEV_FIX}")
+
+    monkeypatch.setattr(_client, "find", lambda _: SimpleNamespace(name="soft0:1", is_infiniband=1))
+    monkeypatch.setattr(_client.mad, "open", refuse)
+    with SoftFabric.create([PortSpec(guid=0x21, lid=12)]) as fabric, fabric.activated():
+        yield
+
+
+@pytest.mark.usefixtures("closed_umad")
+def test_without_umad_or_rdma_cm_the_error_gives_the_udev_rule():
+    with pytest.raises(ibpy.VerbsError, match='KERNEL=="umad'):
+        SAClient("soft0")
+    assert _resolver.resolve("soft0", 1, ibpy.Gid.from_guid(0x21), NODE3, 0xFFFF) is None
+
+
+@pytest.mark.usefixtures("closed_umad")
+def test_without_umad_rdma_cm_gives_the_path(monkeypatch):
+    def resolve_route(port, dgid, *, service_id, pkey, **_):
+        return ibpy.Path(dgid=dgid, dlid=14, sl=service_id, pkey=pkey, sl_source="route")
+
+    monkeypatch.setattr(_routes, "_has_rdma_cm", lambda _: True)
+    monkeypatch.setattr(_routes, "resolve_route", resolve_route)
+    with SAClient("soft0") as sa:
+        path = sa.path(NODE3.guid, service_id=6)
+        assert (path.dgid, path.sl, path.sl_source, sa.has_sa) == (NODE3, 6, "route", False)
+        with pytest.raises(ibpy.VerbsError, match="finding 'node3' needs the SA.*udevadm"):
+            sa.path("node3")
