@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ibpy.cli._output import json_option, print_json, print_table
-from ibpy.sa import SAClient
+from ibpy.sa import SAClient, SAError
 from ibpy.sa._path_query import PathQuery
 from ibpy.verbs import Path
 
@@ -40,7 +40,10 @@ def command(dest: str, device: str | None, timeout: float, as_json: bool, **opti
     PathQuery.parse(dest, options)  # A mistyped value is named even where there is no device.
     with SAClient(device, timeout=timeout) as sa:
         path = sa.path(dest, **options)
-        vl = sa.vl(path)
+        try:
+            vl = sa.vl(path)
+        except SAError:  # Some show their SL2VL tables only to trusted ports.
+            vl = None
     if as_json:
         gids = {"dgid": str(path.dgid), "sgid": path.sgid and str(path.sgid)}
         print_json(dataclasses.asdict(path) | gids | {"vl": vl})
@@ -53,7 +56,10 @@ def _port(gid: object, lid: int) -> str:
 
 
 def _rows(path: Path, vl: int | None) -> list[tuple[str, object]]:
-    lanes = {None: "unknown without an SA", _DROPPING_VL: "15: packets on this SL are dropped"}
+    lanes = {
+        None: "unknown: only an SA can tell",
+        _DROPPING_VL: "15: packets on this SL are dropped",
+    }
     return [
         ("From", _port(path.sgid, path.slid)),
         ("SL", f"{path.sl}, {_SOURCES[path.sl_source]}"),

@@ -27,7 +27,8 @@ SIMULATED_DEVICE = "ibsim0"
 _ENTRY = struct.Struct("=5I44s")
 _ADDRESS = struct.Struct(">IIHBB?BBB16sI2s6x")
 _PKEY_INDEX = struct.Struct("=H")
-_BATCH_BYTES = 32 << 10
+_BATCH_BYTES = 8 << 10
+"""About 40 replies. Taking all at once would leave the peer idle while we work on them."""
 
 
 @functools.cache

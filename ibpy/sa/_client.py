@@ -66,7 +66,7 @@ class SAClient:
     ) -> None:
         if not cache_time >= 0:
             raise InvalidArgument(f"cache_time must be 0 or more, not {quoted(cache_time)}")
-        self.max_in_flight = in_range("max_in_flight", max_in_flight, 1, 256)
+        self._max_in_flight = in_range("max_in_flight", max_in_flight, 1, 256)
         self.closed = False
         self._timeout = checked_timeout(timeout)
         self._cache = PathCache(cache_time)
@@ -341,7 +341,7 @@ class SAClient:
     ) -> Future[list[Path | Error]]:
         deadline = self._deadline(timeout)
         return look_up_all(
-            wanted, partial(self._start_path, deadline), self.max_in_flight, deadline
+            wanted, partial(self._start_path, deadline), self._max_in_flight, deadline
         )
 
     def _submit(

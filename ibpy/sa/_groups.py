@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 from ibpy._errors import ClosedError, Error, InvalidArgument
 from ibpy._text import quoted
@@ -126,11 +126,15 @@ class Join:
         )  # fmt: skip
 
 
+class Holder(Protocol):
+    closed: bool
+
+
 @dataclass(eq=False, slots=True)
 class _Membership:
     join: Join
     group: Group
-    holders: set[object] = field(default_factory=set)
+    holders: set[Holder] = field(default_factory=set)
 
 
 class Memberships:
@@ -144,13 +148,13 @@ class Memberships:
         self._latest: dict[Gid, Future[None]] = {}
         self._renew_later(RENEWAL_INTERVAL, self._renew_regularly)
 
-    def join(self, join: Join, deadline: float, holder: object) -> Future[Group]:
+    def join(self, join: Join, deadline: float, holder: Holder) -> Future[Group]:
         return self._in_turn(join.mgid, self._join(join, deadline, holder))
 
-    def leave(self, group: Group, notify: bool, deadline: float, holder: object) -> Future[None]:
+    def leave(self, group: Group, notify: bool, deadline: float, holder: Holder) -> Future[None]:
         return self._in_turn(group.mgid, self._leave(group, notify, deadline, holder))
 
-    def forget(self, holder: object) -> None:
+    def forget(self, holder: Holder) -> None:
         with self._lock:
             for key in list(self._held):
                 self._let_go(key, holder)
@@ -179,7 +183,7 @@ class Memberships:
 
         return drive(queued())
 
-    def _send_join(self, join: Join, deadline: float, holder: object) -> Steps[Group]:
+    def _send_join(self, join: Join, deadline: float, holder: Holder | None) -> Steps[Group]:
         status = yield from self._session.ready(lambda status: bool(partition(status, join.pkey)))
         if not (pkey := partition(status, join.pkey)):
             raise SAError(f"cannot join group {join.mgid}: {not_a_member(status, join.pkey)}")
@@ -188,15 +192,17 @@ class Memberships:
         group: Group = yield self._session.submit(message, join.decode, deadline, holder)
         return group
 
-    def _join(self, join: Join, deadline: float, holder: object) -> Steps[Group]:
+    def _join(self, join: Join, deadline: float, holder: Holder) -> Steps[Group]:
         group = yield from self._send_join(join, deadline, holder)
         with self._lock:
+            if holder.closed:
+                raise ClosedError("the SA client was closed")
             membership = self._held.setdefault((join.mgid, join.state), _Membership(join, group))
             membership.join, membership.group = join, group
             membership.holders.add(holder)
         return group
 
-    def _leave(self, group: Group, notify: bool, deadline: float, holder: object) -> Steps[None]:
+    def _leave(self, group: Group, notify: bool, deadline: float, holder: Holder) -> Steps[None]:
         with self._lock:
             was_last = self._let_go((group.mgid, group.state), holder)
         if was_last and notify:
@@ -211,7 +217,7 @@ class Memberships:
 
             yield self._session.submit(message, decode, deadline, holder)
 
-    def _let_go(self, key: tuple[Gid, JoinState], holder: object) -> bool:
+    def _let_go(self, key: tuple[Gid, JoinState], holder: Holder) -> bool:
         """True if this was the last holder."""
         if key in self._held:
             self._held[key].holders.discard(holder)
@@ -220,7 +226,7 @@ class Memberships:
                 return True
         return False
 
-    def _renew_later(self, seconds: float, renew: Callable[[], Any]) -> None:
+    def _renew_later(self, seconds: float, renew: Callable[[], object]) -> None:
         self._session.driver.call_at(time.monotonic() + seconds, renew)
 
     def _renew_regularly(self) -> None:

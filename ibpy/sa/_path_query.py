@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, parse_int, quoted
@@ -95,8 +95,8 @@ class PathQuery:
             if name in _LARGEST or name in ("pkey", "sgid")
         ]
         wishes += [
-            f"the {name} asked for"
-            for name, (field, _) in _SELECTABLE.items()
+            f"the {field.replace('_', ' ')} asked for"
+            for field, _ in _SELECTABLE.values()
             if field in self.components
         ]
         return f"{self.destination} with {', '.join(wishes)}" if wishes else str(self.destination)
@@ -143,7 +143,12 @@ def _selection(name: str, wish: object) -> dict[str, int]:
 # Every look-up ends here, so this reads the record and fills the Path directly. The width of
 # each field on the wire keeps it in the range that the constructor would check.
 _RECORD = struct.Struct(f">{_messages.DATA}x8x16s16sHHIBxHHBBB")
-_set = object.__setattr__
+
+
+class _DraftPath:
+    """Has the layout of a Path, and is not frozen yet."""
+
+    __slots__ = Path.__slots__
 
 
 def decode_path(reply: bytes, sl_source: SLSource) -> Path:
@@ -155,18 +160,19 @@ def decode_path(reply: bytes, sl_source: SLSource) -> Path:
         raise SAError(
             f"the SA gave an unusable path: MTU code {mtu & 0x3F}, P_Key {pkey:#06x}, LID {dlid}"
         )
-    path = object.__new__(Path)
-    _set(path, "dgid", bytes.__new__(Gid, dgid))
-    _set(path, "sgid", bytes.__new__(Gid, sgid))
-    _set(path, "dlid", dlid)
-    _set(path, "slid", slid)
-    _set(path, "sl", qos_and_sl & 0xF)
-    _set(path, "sl_source", sl_source)
-    _set(path, "mtu", MTU_BY_CODE[mtu & 0x3F])
-    _set(path, "pkey", pkey)
-    _set(path, "rate_gbps", GBPS_BY_CODE.get(rate & 0x3F))
-    _set(path, "packet_lifetime", lifetime & 0x3F)
-    _set(path, "traffic_class", traffic_class)
-    _set(path, "flow_label", flow_and_hops >> 8 & 0xFFFFF)
-    _set(path, "hop_limit", flow_and_hops & 0xFF)
-    return path
+    path: Any = _DraftPath()
+    path.dgid = bytes.__new__(Gid, dgid)
+    path.sgid = bytes.__new__(Gid, sgid)
+    path.dlid = dlid
+    path.slid = slid
+    path.sl = qos_and_sl & 0xF
+    path.sl_source = sl_source
+    path.mtu = MTU_BY_CODE[mtu & 0x3F]
+    path.pkey = pkey
+    path.rate_gbps = GBPS_BY_CODE.get(rate & 0x3F)
+    path.packet_lifetime = lifetime & 0x3F
+    path.traffic_class = traffic_class
+    path.flow_label = flow_and_hops >> 8 & 0xFFFFF
+    path.hop_limit = flow_and_hops & 0xFF
+    path.__class__ = Path
+    return cast("Path", path)

@@ -19,13 +19,13 @@ from ibpy.mad._futures import Sink
 from ibpy.mad._wire import Method
 from ibpy.sa._errors import BUSY
 
-DEFAULT_CAP = 64
+DEFAULT_CAP = 128
 MAX_QUERIES = 100_000
 
 SHORTEST_WAIT, LONGEST_WAIT = 0.05, 1.0
 """Seconds. An attempt waits four usual round trips, and half as long again with each retry."""
 TABLE_WAIT = 1.0
-"""More for a table, which the kernel shows only when it is whole."""
+"""More for a table where the kernel does RMPP, and so shows nothing until it is whole."""
 SHORTEST_REST, LONGEST_REST = 0.02, 1.0
 """Seconds between a BUSY, or a send that failed, and the next attempt. It doubles each time."""
 _SWEEP_GAP = 0.02
@@ -58,7 +58,8 @@ class Query:
 class Scheduler:
     """The driver sends what `take` gives it, and reports each attempt's end exactly once."""
 
-    def __init__(self, jitter: random.Random | None = None) -> None:
+    def __init__(self, *, hides_segments: bool, jitter: random.Random | None = None) -> None:
+        self._table_wait = TABLE_WAIT if hides_segments else 0
         self.cap = DEFAULT_CAP
         self.deadline = math.inf
         """`expire` has nothing to do before this time."""
@@ -97,7 +98,7 @@ class Scheduler:
                 continue
             if query.outdated:  # A new ID, so that no earlier attempt's reply counts.
                 query.outdated, query.tid = False, next(self._tids)
-            wait = _longer_wait(usual, query) if query.attempts or query.is_table else usual
+            wait = self._longer(usual, query) if query.attempts or query.is_table else usual
             query.attempts += 1
             room -= 1
             self._on_wire.add(query)
@@ -167,7 +168,6 @@ class Scheduler:
         self._resting[query] = until = now + self._jitter.uniform(longest / 2, longest)
         self.deadline = min(self.deadline, until)
 
-
-def _longer_wait(usual: float, query: Query) -> float:
-    wait = min(usual * 1.5 ** min(query.attempts, 10), LONGEST_WAIT)
-    return wait + TABLE_WAIT * min(query.attempts + 1, 4) if query.is_table else wait
+    def _longer(self, usual: float, query: Query) -> float:
+        wait = min(usual * 1.5 ** min(query.attempts, 10), LONGEST_WAIT)
+        return wait + self._table_wait * min(query.attempts + 1, 4) if query.is_table else wait

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _Outcomes = list[tuple[Sink, object]]
 
 MAX_REDIRECTS = 4
+_CLOSED = "the SA client was closed"
 _SA_GUID = 0x0200_0000_0000_0002
 
 
@@ -47,10 +48,11 @@ class Session:
     def __init__(self, port: MadPort, on_change: Callable[[], object]) -> None:
         """Takes `port` over. Once `watcher.thread` runs, `on_change` follows each change."""
         self.lock = threading.RLock()
-        self.scheduler = Scheduler()
+        self.scheduler = Scheduler(hides_segments=port._driver.transport.has_rmpp)
         self.driver = port._driver
         self._port = port
         self._on_change = on_change
+        self.closed = False
         self._timer = math.inf
         self._ended: deque[Request] = deque()
         self._will_send = False
@@ -60,26 +62,26 @@ class Session:
         except BaseException:
             port.close()
             raise
+        self._threads = self.driver.thread, self.watcher.thread
         self._address = self._sm_address()
         self.driver.after_callbacks.append(self._take_answers)
-
-    @property
-    def closed(self) -> bool:
-        return self._port.closed
 
     @property
     def status(self) -> PortStatus:
         return self.watcher.status
 
     def close(self) -> None:
+        self.closed = True
         self.watcher.close()
+        if threading.current_thread() not in self._threads:
+            self.watcher.thread.join()
         self.driver.after_callbacks.remove(self._take_answers)
         self._port.close()
-        self.fail_waiters(lambda _: True, ClosedError("the SA client was closed"))
+        self.fail_waiters(lambda _: True, ClosedError(_CLOSED))
 
     def require_other_thread(self) -> None:
         """Guards a blocking call, which the threads that it would wait for cannot make."""
-        if threading.current_thread() in (self.driver.thread, self.watcher.thread):
+        if threading.current_thread() in self._threads:
             raise RuntimeError("a callback cannot wait for the SA; use a submit_ method instead")
 
     def ready(self, is_ready: Callable[[PortStatus], bool] = bool) -> Steps[PortStatus]:
@@ -101,8 +103,9 @@ class Session:
 
     def enqueue(self, message: bytes, waiter: Waiter) -> None:
         """The waiter's `decode` runs with `lock` held, before an identical query can be started."""
-        self.driver.require_usable()
         with self.lock:
+            if self.closed:
+                raise ClosedError(_CLOSED)
             self.scheduler.submit(message, waiter)
             if self._will_send:
                 return
@@ -116,30 +119,24 @@ class Session:
 
     def _send(self) -> None:
         """Sends what may be sent, and sets the timer."""
-        with self.lock:
-            route, to, done = self._route, self._address, self._ended.append
-            attempts = [
-                Request(route, query.message, to, done, query.tid, wait, 0, query)
-                for query, wait in self.scheduler.take()
-            ]
-            try:
-                for attempt, error in self.driver.request(attempts) if attempts else ():
-                    self.scheduler.failed(attempt.context, _unreachable(error), time.monotonic())
-            except ClosedError:
-                return  # The driver's last turn fails every waiter.
-            if self.scheduler.deadline < self._timer:
-                self._timer = self.scheduler.deadline
-                self.driver.call_at(self._timer, partial(self._expire, self._timer))
+        try:
+            with self.lock:
+                route, to, done = self._route, self._address, self._ended.append
+                attempts = [
+                    Request(route, query.message, to, done, query.tid, wait, 0, query)
+                    for query, wait in self.scheduler.take()
+                ]
+                for attempt, refusal in self.driver.request(attempts):
+                    self.scheduler.failed(attempt.context, _unreachable(refusal), time.monotonic())
+                if self.scheduler.deadline < self._timer:
+                    self._timer = self.scheduler.deadline
+                    self.driver.call_at(self._timer, partial(self._expire, self._timer))
+        except ClosedError as error:  # The port has failed, and took the timer with it.
+            self.closed = True
+            self.fail_waiters(lambda _: True, error)
 
     def _take_answers(self) -> None:
         """Runs on every turn of the driver. What callbacks ask meanwhile goes out together."""
-        try:
-            self.driver.require_usable()
-        except ClosedError as error:
-            self.fail_waiters(lambda _: True, error)
-            return
-        if not self._ended:
-            return
         try:
             with self.lock:
                 self._will_send = True

@@ -10,12 +10,12 @@ from typing import Protocol
 from ibpy._errors import ClosedError
 from ibpy.mad import MadPort
 from ibpy.mad._driver import Driver
-from ibpy.sa._groups import Memberships
+from ibpy.sa._groups import Holder, Memberships
 from ibpy.sa._session import Session
 
 
-class Member(Protocol):
-    max_in_flight: int
+class Member(Holder, Protocol):
+    _max_in_flight: int
 
     def _subnet_changed(self) -> None: ...
 
@@ -54,7 +54,7 @@ class Subnet:
 
     def _set_members(self, members: list[Member]) -> None:
         self._members = members
-        self.session.scheduler.cap = min((member.max_in_flight for member in members), default=1)
+        self.session.scheduler.cap = min((member._max_in_flight for member in members), default=1)
 
     def _port_changed(self) -> None:
         if self.session.status.state == "ACTIVE":
@@ -75,6 +75,7 @@ def _stop_watchers() -> None:
     for subnet in list(_subnets.values()):
         if not subnet.session.driver.inherited:
             subnet.session.watcher.close()
+            subnet.session.watcher.thread.join()
 
 
 os.register_at_fork(

@@ -18,6 +18,8 @@ from ibpy.mad._futures import settle, settled
 
 INTERVAL = 0.5
 """Seconds between looks at the port."""
+INTERVAL_WITH_EVENTS = 10.0
+"""A look reads the whole P_Key table, which can cost a real adapter a command per entry."""
 _SHORTEST_INTERVAL = 0.02
 
 _log = logging.getLogger("ibpy.sa")
@@ -32,7 +34,7 @@ class Watcher:
         self._port = port
         self._on_change = on_change
         self._lock = threading.Lock()
-        self._askers: list[Future[None]] = []
+        self._next_look: Future[None] | None = None
         self._closed = False
         self._resources = contextlib.ExitStack()
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -47,20 +49,19 @@ class Watcher:
         with self._lock:
             if self._closed:
                 return settled(None)
-            if not self._askers:
-                self._askers.append(Future())
+            if not self._next_look:
+                self._next_look = Future()
                 os.eventfd_write(self._wake, 1)
-            return self._askers[0]
+            return self._next_look
 
     def close(self) -> None:
+        """Tells `thread` to end."""
         with self._lock:
             if not self._closed:
                 self._closed = True
                 os.eventfd_write(self._wake, 1)
-        if threading.current_thread() is not self.thread:
-            self.thread.join()
 
-    def _open_events(self) -> tuple[verbs.EventStream, int] | None:
+    def _open_events(self) -> tuple[verbs.EventStream, int, int] | None:
         guids = self.status.node_guid, self.status.gid.guid
         number = self._port.name.rpartition(":")[2]
         with contextlib.suppress(Error):
@@ -70,25 +71,24 @@ class Watcher:
                     events = self._resources.enter_context(device.events())
                     self.grh_required = device.port.query().grh_required
                     self._poller.register(events.fileno(), select.POLLIN)
-                    return events, int(number)
+                    return events, int(number), events.fileno()
         return None
 
     def _run(self) -> None:
         with self._resources:
             while not self._closed:
-                self._poller.poll(INTERVAL * 1000)
-                with self._lock:
-                    askers, self._askers = self._askers, []
-                    with contextlib.suppress(BlockingIOError):
-                        os.eventfd_read(self._wake)
-                if not self._closed:
-                    self._check()
-                for asker in askers:
-                    settle(asker, None)
-                if not self._closed:
+                self._poller.poll(1000 * (INTERVAL_WITH_EVENTS if self._events else INTERVAL))
+                with self._lock, contextlib.suppress(BlockingIOError):
+                    if self._closed:
+                        break
+                    look, self._next_look = self._next_look, None
+                    os.eventfd_read(self._wake)
+                self._check()
+                if look:
+                    settle(look, None)
                     time.sleep(_SHORTEST_INTERVAL)
-        for asker in self._askers:
-            settle(asker, None)
+        if self._next_look:
+            settle(self._next_look, None)
 
     def _check(self) -> None:
         had_event = self._take_port_events()
@@ -108,8 +108,7 @@ class Watcher:
         """Some change nothing that a look would show: an SM that restarted asks to re-register."""
         if not self._events:
             return False
-        events, number = self._events
-        descriptor = events.fileno()
+        events, number, descriptor = self._events
         try:
             return number in [event.port for event in iter(events.poll, None)]
         except Error:  # the device is gone

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from ibpy.mad._rmpp import ACK
 from ibpy.sa import PathRecord
 from tests.mad.test_rmpp import transfer
 from tests.mad.wired import Bench
@@ -40,8 +41,10 @@ def dissect(folder, log, *fields):
 def test_segments_acks_stop_and_abort_are_dissected_without_complaint(tmp_path):
     payload = b"".join(PathRecord(dlid=100 + n).pack() for n in range(10))
     whole = transfer(payload)[2].log[1:]
-    stop = transfer(payload, client=Bench(size=256))[2].log[-1]
-    abort = transfer(payload, client=Bench(seconds=1e-4))[2].log[-1]
+    stop, abort = (
+        next(entry for entry in transfer(payload, client=client)[2].log if entry[1][25] > ACK)
+        for client in (Bench(size=256), Bench(seconds=1e-4))
+    )
     rows = dissect(
         tmp_path,
         [*whole, stop, abort],

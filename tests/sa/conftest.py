@@ -35,6 +35,6 @@ def sa(port):
 
 @pytest.fixture
 def patient(monkeypatch):
-    """For counting queries: on a loaded machine a reply can be slow enough to be asked for again."""
+    """For counting queries: on a loaded machine, a slow reply would be asked for again."""
     monkeypatch.setattr("ibpy.sa._scheduler.SHORTEST_WAIT", 30)
     monkeypatch.setattr("ibpy.sa._scheduler.LONGEST_WAIT", 30)

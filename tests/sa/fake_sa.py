@@ -46,7 +46,9 @@ class FakeSA:
         if request.attribute == NodeRecord.ATTRIBUTE:
             wanted = NodeRecord.unpack(body)
             fields = [name for name in ("description", "node_guid") if getattr(wanted, name)]
-            nodes = [n for n in self.nodes if all(getattr(n, f) == getattr(wanted, f) for f in fields)]
+            nodes = [
+                n for n in self.nodes if all(getattr(n, f) == getattr(wanted, f) for f in fields)
+            ]
             return reply(request, *nodes, rmpp=True)
         wanted = PathRecord.unpack(body)
         lid = wanted.dlid or wanted.dgid.guid - FIRST_GUID

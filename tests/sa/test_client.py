@@ -163,7 +163,9 @@ def test_an_answer_slower_than_the_retries_still_counts(sa, fake):
     fake.trick = lambda request: SILENCE
     future = sa.submit_path(7)
     eventually(lambda: len(fake.requests) > 2)
-    eventually(lambda: fake.agent.send(fake.answer(fake.requests[0]), fake.client) and future.done())
+    eventually(
+        lambda: fake.agent.send(fake.answer(fake.requests[0]), fake.client) and future.done()
+    )
     assert future.result().dlid == 7
 
 

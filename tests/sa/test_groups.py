@@ -22,7 +22,12 @@ def last_request(fake):
 
 def test_a_join_gives_the_groups_values_and_its_path(sa, fake):
     group = sa.join(str(MGID))
-    assert (group.mlid, group.qkey, group.mtu, last_request(fake)[0]) == (0xC001, 0xB1B, 2048, 0x10083)
+    assert (group.mlid, group.qkey, group.mtu, last_request(fake)[0]) == (
+        0xC001,
+        0xB1B,
+        2048,
+        0x10083,
+    )
     assert (group.path.dgid, group.path.dlid, group.path.sl_source) == (MGID, 0xC001, "sa")
     sa.leave(group)
     assert (fake.members, last_request(fake)[0]) == (set(), 0x10003)

@@ -54,7 +54,10 @@ def decoded(case, record):
         path = decode_path(response, "sa")
         return values | {"mtu_bytes": path.mtu, "rate_gbps": path.rate_gbps}
     codes = values.get("mtu"), values.get("rate")
-    return values | {"mtu_bytes": MTU_BY_CODE.get(codes[0]), "rate_gbps": GBPS_BY_CODE.get(codes[1])}
+    return values | {
+        "mtu_bytes": MTU_BY_CODE.get(codes[0]),
+        "rate_gbps": GBPS_BY_CODE.get(codes[1]),
+    }
 
 
 def test_every_recorded_exchange_encodes_and_decodes(shared_file):
@@ -85,7 +88,8 @@ def response_with(*records, method=Method.GET):
 def test_the_quick_path_decoder_agrees_with_the_plain_one(data, mtu):
     record = PathRecord.unpack(data)
     record = dataclasses.replace(record, mtu=mtu, pkey=record.pkey | 1, dlid=record.dlid | 1)
-    names = "dgid sgid dlid slid sl pkey packet_lifetime traffic_class flow_label hop_limit".split()
+    names = {field.name for field in dataclasses.fields(ibpy.Path)}
+    names -= {"sl_source", "mtu", "rate_gbps"}
     assert decode_path(response_with(record), "sa") == ibpy.Path(
         **{name: getattr(record, name) for name in names},
         sl_source="sa",

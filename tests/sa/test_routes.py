@@ -49,8 +49,9 @@ def test_on_a_vlan_the_type_of_service_picks_the_sl():
     def ip(words):
         subprocess.run(["ip", *words.split()], check=True)
 
-    if subprocess.run("ip link add v7 link veth0 type vlan id 7".split()).returncode:
+    if subprocess.run(["modprobe", "-q", "8021q"]).returncode:
         pytest.skip("the guest's kernel has no VLANs")
+    ip("link add v7 link veth0 type vlan id 7")
     try:
         ip("link set v7 up type vlan egress-qos-map 6:5")
         ip("address add 203.0.113.77/28 dev v7")

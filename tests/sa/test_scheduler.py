@@ -13,7 +13,7 @@ from ibpy.sa._scheduler import Scheduler, Waiter
 
 @pytest.fixture
 def scheduler():
-    return Scheduler(random.Random(0))
+    return Scheduler(hides_segments=True, jitter=random.Random(0))
 
 
 def submit(scheduler, number, deadline=1000.0, method=1):

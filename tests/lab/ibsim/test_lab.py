@@ -1,0 +1,100 @@
+"""`ibpy lab run --on ibsim`: what a command finds, and what is left when it has ended."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import ibpy
+import ibpy.lab
+from ibpy.lab.ibsim._files import LARGEST_FILE, Files
+from tests.lab.ibsim.support import lab_run, needs_ibsim
+
+pytestmark = needs_ibsim
+
+DESCRIBE = """if True:
+    import json, os, sys, ibpy, ibpy.sa
+    with ibpy.open() as device, ibpy.sa.SAClient() as sa:
+        info, path = device.port.query(), sa.path(sys.argv[1])
+        print(json.dumps({
+            "gid": str(device.port.gids()[0].gid), "lid": info.lid, "sm_lid": info.sm_lid,
+            "pkeys": [pkey for pkey in device.port.pkeys() if pkey], "sl": path.sl,
+            "slid": path.slid, "folder": os.environ["IBPY_IBSIM_DIR"],
+            "sm": os.environ["IBPY_IBSIM_SM_PID"],
+        }), flush=True)
+        os.kill(os.getpid(), 9)
+"""
+TOPOLOGY = """\
+Switch 4 "leaf"
+[1] "first host"[1]
+[2] "second"[1]
+
+Hca 1 "first host"
+[1] "leaf"[1]
+
+Hca 1 "second"
+[1] "leaf"[2]
+"""
+POLICY = "qos-levels\nqos-level\nname: DEFAULT\nsl: 4\nend-qos-level\nend-qos-levels"
+
+
+def test_a_process_gets_its_hosts_port_and_nothing_is_left(tmp_path):
+    result = lab_run("--host", "node2", "--", sys.executable, "-c", DESCRIBE, 15, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (128 + 9, "")
+    found = json.loads(result.stdout)
+    assert not Path(found.pop("folder")).exists()
+    assert not Path("/proc", found.pop("sm")).exists()
+    assert list(tmp_path.iterdir()) == []
+    assert found == {
+        "gid": "fe80::2:c903:0:31", "lid": 13, "slid": 13, "sm_lid": 11,
+        "pkeys": [0xFFFF, 0x8010, 0x0020], "sl": 5,
+    }  # fmt: skip
+
+
+def test_a_users_own_files_as_a_windows_editor_saves_them(tmp_path):
+    for name, text in {"my fabric.net": TOPOLOGY, "my policy": POLICY}.items():
+        (tmp_path / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    options = "--topology", "my fabric.net", "--qos-policy", "my policy"
+    result = lab_run(*options, "--", sys.executable, "-c", DESCRIBE, "first host", cwd=tmp_path)
+    assert result.stderr == ""
+    found = json.loads(result.stdout)
+    assert (found["sl"], found["pkeys"], found["lid"]) == (4, [0xFFFF], found["slid"])
+
+
+@pytest.mark.parametrize(
+    ("option", "text", "words"),
+    [
+        ("topology", "nonsense", "ibsim stopped|must have 1 to"),
+        ("topology", 'Switch 4 "lonely"', "must have 1 to 256 hosts, not 0"),
+        ("qos_policy", "qos-levels nonsense", "OpenSM reported"),
+        ("partitions", "Default=0x7fff ipoib nonsense", "OpenSM reported"),
+    ],
+)
+def test_a_mistake_in_a_file_stops_the_lab(tmp_path, option, text, words):
+    (file := tmp_path / "file").write_text(text)
+    with pytest.raises(ibpy.lab.LabError, match=words) as error:
+        ibpy.lab.fabric("ibsim", **{option: file}).run(["true"])
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"host": "node9"}, "no host 'node9'; there are mgmt, node1, "),
+        ({"topology": "absent.net"}, "cannot read 'absent.net': No such file"),
+        ({"partitions": "/dev/zero"}, f"larger than {LARGEST_FILE >> 20} MiB"),
+    ],
+)
+def test_a_bad_option_is_named(options, words):
+    with pytest.raises(ibpy.InvalidArgument, match=words):
+        ibpy.lab.fabric("ibsim", **options).run(["true"])
+
+
+def test_an_edit_of_the_users_policy_is_noticed_once_it_is_stable(tmp_path):
+    (original := tmp_path / "original").write_text("before")
+    files = Files(tmp_path, None, None, original, None)
+    assert not files.changed()
+    original.write_text("after")
+    assert [files.changed() for _ in range(3)] == [False, True, False]
+    assert (tmp_path / "qos-policy.conf").read_text() == "after\n"
