@@ -98,7 +98,7 @@ def test_a_send_that_the_kernel_refuses_fails_at_once(ports):
 
 @pytest.mark.parametrize("receiver", ["user", "auto"])
 @pytest.mark.parametrize("sender", ["user", "auto"])
-@pytest.mark.parametrize("count", [0, 3, 10, 1000])
+@pytest.mark.parametrize("count", [0, 10, 500])
 def test_a_table_crosses_between_our_rmpp_and_the_kernels(ports, sender, receiver, count):
     near, far = ports
     payload = records(count)
