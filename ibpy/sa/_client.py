@@ -108,6 +108,7 @@ class SAClient:
     async def path_async(
         self, dest: DestinationLike, *, timeout: float | None = None, **options: Unpack[PathOptions]
     ) -> Path:
+        """`path` for asyncio."""
         return self._cache.get((dest, *options.items())) or await wait_async(
             self.submit_path(dest, timeout=timeout, **options)
         )
@@ -115,6 +116,7 @@ class SAClient:
     def submit_path(
         self, dest: DestinationLike, *, timeout: float | None = None, **options: Unpack[PathOptions]
     ) -> Future[Path]:
+        """`path` without waiting."""
         future: Future[Path] = Future()
         if path := self._start_path(self._deadline(timeout), dest, options, future):
             future.set_result(path)
@@ -133,6 +135,7 @@ class SAClient:
     async def paths_async(
         self, wanted: Iterable[Wanted], *, timeout: float | None = None
     ) -> list[Path | Error]:
+        """`paths` for asyncio."""
         return await wait_async(self._submit_paths(wanted, timeout))
 
     def vl(self, path: Path, *, timeout: float | None = None) -> int | None:
@@ -187,6 +190,7 @@ class SAClient:
         like: Group | None = None,
         timeout: float | None = None,
     ) -> Group:
+        """`join` for asyncio."""
         return await wait_async(
             self.submit_join(mgid, pkey=pkey, state=state, like=like, timeout=timeout)
         )
@@ -200,6 +204,7 @@ class SAClient:
         like: Group | None = None,
         timeout: float | None = None,
     ) -> Future[Group]:
+        """`join` without waiting."""
         join, deadline = Join.parse(mgid, state, pkey, like), self._deadline(timeout)
         return self._subnet("joining a group").memberships.join(join, deadline, self)
 
@@ -214,11 +219,13 @@ class SAClient:
     async def leave_async(
         self, group: Group, *, notify: bool = True, timeout: float | None = None
     ) -> None:
+        """`leave` for asyncio."""
         await wait_async(self.submit_leave(group, notify=notify, timeout=timeout))
 
     def submit_leave(
         self, group: Group, *, notify: bool = True, timeout: float | None = None
     ) -> Future[None]:
+        """`leave` without waiting."""
         if not isinstance(group, Group):
             raise InvalidArgument(f"leave takes the Group that join returned, not {quoted(group)}")
         deadline = self._deadline(timeout)
@@ -238,6 +245,7 @@ class SAClient:
     async def get_async(
         self, record: type[R], /, *, timeout: float | None = None, **fields: object
     ) -> R:
+        """`get` for asyncio."""
         found: R = await wait_async(self._submit(Method.GET, record, fields, timeout))
         return found
 
@@ -257,11 +265,15 @@ class SAClient:
     async def table_async(
         self, record: type[R], /, *, timeout: float | None = None, **fields: object
     ) -> list[R]:
+        """`table` for asyncio."""
         found: list[R] = await wait_async(self._submit(Method.GET_TABLE, record, fields, timeout))
         return found
 
     def close(self) -> None:
         """Pending queries fail with `ClosedError`. Groups are no longer renewed, but not left."""
+        if isinstance(self._source, Subnet) and self._source.session.driver.inherited:
+            self.closed = True  # In a forked child the lock may be held for ever.
+            return
         with self._lock:
             if self.closed:
                 return
@@ -305,6 +317,9 @@ class SAClient:
         if isinstance(self._source, Subnet):
             self._source.session.driver.require_usable()  # in a forked child, before any lock
         return monotonic() + (self._timeout if timeout is None else checked_timeout(timeout))
+
+    def _has_failed(self) -> bool:
+        return isinstance(self._source, Subnet) and self._source.session.closed
 
     def _closed_error(self) -> ClosedError:
         return ClosedError(f"the SA client of {self._source.name} is closed")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from ibpy._text import quoted
 from ibpy.mad import Method, PortStatus
@@ -19,6 +20,7 @@ from ibpy.verbs._identifiers import FULL_MEMBER, Gid, format_guid
 from ibpy.verbs._path import Path
 
 _CHANNEL_ADAPTER = 1
+_CUT_HINT = "; it cannot list them all, so give a description in full"
 _IP_HINT = "; on InfiniBand give a GID, not an IP address"
 
 
@@ -76,7 +78,7 @@ class PathLookup:
         try:
             return (yield from path_to(Gid.from_guid(port_guid, status.gid.prefix)))
         except NoPath:  # Perhaps it is the GUID of a node, not that of its port.
-            if not guid or not (nodes := (yield from self._nodes(node_guid=guid))):
+            if not guid or not (nodes := (yield from self._nodes(node_guid=guid))[0]):
                 raise
             return (yield from path_to(Gid.from_guid(_first_port(nodes), status.gid.prefix)))
 
@@ -107,12 +109,13 @@ class PathLookup:
 
     def _port_named(self, name: str) -> Steps[int]:
         """A node's description is often its host's name and more, as in "node3 mlx5_0"."""
-        nodes = yield from self._nodes(description=name)
+        nodes, is_whole = yield from self._nodes(description=name)
         if not nodes:
-            adapters = yield from self._nodes(node_type=_CHANNEL_ADAPTER)
+            adapters, is_whole = yield from self._nodes(node_type=_CHANNEL_ADAPTER)
             nodes = [node for node in adapters if node.description.split()[:1] == [name]]
         if not nodes:
-            raise NoPath(f"the SA knows no node named {quoted(name)}", NO_RECORDS)
+            hint = "" if is_whole else _CUT_HINT
+            raise NoPath(f"the SA knows no node named {quoted(name)}{hint}", NO_RECORDS)
         if len({node.node_guid for node in nodes}) > 1:
             choices = ", ".join(
                 f"{format_guid(node.port_guid)} ({quoted(node.description)})" for node in nodes[:4]
@@ -120,18 +123,14 @@ class PathLookup:
             raise SAError(f"several nodes are named {quoted(name)}; give a GUID, such as {choices}")
         return _first_port(nodes)
 
-    def _nodes(self, **components: object) -> Steps[list[NodeRecord]]:
-        def decode(reply: bytes, by_rmpp: bool) -> list[NodeRecord]:
-            try:
-                return _messages.table(reply, by_rmpp, NodeRecord, "a node query")
-            except TruncatedTable as cut:  # Part of a search can still hold what it is for.
-                return cut.records
-
+    def _nodes(self, **components: object) -> Steps[tuple[list[NodeRecord], bool]]:
+        """The records, and whether they are all. Part of a table can still hold what is sought."""
         message = _messages.request(Method.GET_TABLE, NodeRecord, components)
-        nodes: list[NodeRecord] = yield self.session.submit(
-            message, decode, self.deadline, self.owner
-        )
-        return nodes
+        decode = partial(_messages.table, record=NodeRecord, what="a node query")
+        try:
+            return (yield self.session.submit(message, decode, self.deadline, self.owner)), True
+        except TruncatedTable as cut:
+            return cut.records, False
 
 
 def _first_port(nodes: list[NodeRecord]) -> int:

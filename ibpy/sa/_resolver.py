@@ -22,6 +22,8 @@ def shared_client(device: str, port: int) -> SAClient:
     """For callers that come and go, and should still share a cache. Never close it."""
     name = f"{device}:{port}"
     with _lock:
+        if name in _clients and _clients[name]._has_failed():  # as when the device was reset
+            _clients.pop(name).close()
         if name not in _clients:
             _clients[name] = SAClient(name, timeout=TIMEOUT)
         return _clients[name]

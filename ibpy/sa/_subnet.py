@@ -39,8 +39,6 @@ class Subnet:
         return subnet
 
     def exit(self, member: Member) -> None:
-        if self.session.driver.inherited:
-            return
         self.memberships.forget(member)
         self.session.fail_waiters(
             lambda waiter: waiter.owner is member, ClosedError("the SA client was closed")

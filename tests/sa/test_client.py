@@ -10,7 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ibpy
-from ibpy.sa import ClassPortInfo, NodeRecord, NoPath, PathRecord, SAClient, SAError, _cache
+from ibpy.sa import (
+    ClassPortInfo,
+    NodeRecord,
+    NoPath,
+    PathRecord,
+    SAClient,
+    SAError,
+    _cache,
+    _resolver,
+)
 from tests.mad.support import eventually
 from tests.sa.fake_sa import FIRST_GUID, SILENCE, FakeSA, gid_of, reply
 
@@ -334,3 +343,21 @@ def test_a_bad_option_is_named(sa, options, words):
 def test_a_bad_field_is_named(sa):
     with pytest.raises(ibpy.InvalidArgument, match="cannot be selected by 'name'; use lid, "):
         sa.table(NodeRecord, name="x")
+
+
+def test_the_resolver_replaces_a_client_whose_port_has_failed(network, fake, monkeypatch):
+    ports = []
+
+    def client(*_, **options):
+        ports.append(network.attach(2))
+        return SAClient(ports[-1], **options)
+
+    monkeypatch.setattr(_resolver, "SAClient", client)
+    monkeypatch.setattr(_resolver, "_clients", {})
+    for _ in range(2):
+        assert _resolver.resolve("memory", 2, gid_of(2), gid_of(7), 0xFFFF).sl_source == "sa"
+        with pytest.raises(NoPath):
+            _resolver.resolve("memory", 2, gid_of(2), gid_of(6000), 0xFFFF)
+        ports[-1]._driver.close()
+    _resolver._clients.popitem()[1].close()
+    assert len(ports) == 2

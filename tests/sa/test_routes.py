@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import json
-import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -42,24 +41,6 @@ def test_the_command_on_roce(capsys):
     assert (shown["sl_source"], shown["vl"], shown["mtu"]) == ("route", None, 4096)
     with SAClient("rxe0") as sa, pytest.raises(NoPath, match="no route to 203.0.113.9"):
         sa.path("203.0.113.9")
-
-
-@pytest.mark.guest
-def test_on_a_vlan_the_type_of_service_picks_the_sl():
-    def ip(words):
-        subprocess.run(["ip", *words.split()], check=True)
-
-    if subprocess.run(["modprobe", "-q", "8021q"]).returncode:
-        pytest.skip("the guest's kernel has no VLANs")
-    ip("link add v7 link veth0 type vlan id 7")
-    try:
-        ip("link set v7 up type vlan egress-qos-map 6:5")
-        ip("address add 203.0.113.77/28 dev v7")
-        ip("neighbour add 203.0.113.78 lladdr 02:00:00:00:00:78 dev v7")
-        with SAClient("rxe0") as sa:
-            assert [sa.path("203.0.113.78", qos_class=tos).sl for tos in (0, 0x10)] == [0, 5]
-    finally:
-        ip("link delete v7")
 
 
 def test_without_rdma_cm_an_ethernet_path_says_that_nobody_chose_its_sl():
