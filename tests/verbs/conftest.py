@@ -1,0 +1,1 @@
+from tests.links import link, rc, uc, ud  # noqa: F401
