@@ -34,6 +34,9 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()
-    if not console.is_terminal:
-        console.width = 10_000  # a row stays on one line for grep
-    console.print(table)
+    if console.is_terminal:
+        console.print(table)
+        return
+    console.width = 10_000  # a row stays on one line for grep
+    for line in console.render_lines(table, pad=False):
+        click.echo("".join(segment.text for segment in line).rstrip())
