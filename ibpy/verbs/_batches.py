@@ -12,6 +12,7 @@ from ibpy.verbs import _ring
 from ibpy.verbs._enums import Opcode, WorkOpcode
 
 if TYPE_CHECKING:
+    from ibpy.verbs._buffers import Local
     from ibpy.verbs._endpoint import Endpoint
     from ibpy.verbs._qp import QueuePair
     from ibpy.verbs._remote import RemoteRegion
@@ -26,7 +27,7 @@ _POSTED_AS = {
 
 
 def receive_batch(
-    queue: _ring.Receiver, depth: int, pieces: Iterable[_ring.Local], wr_ids: Iterable[int] | None
+    queue: _ring.Receiver, depth: int, pieces: Iterable[Local], wr_ids: Iterable[int] | None
 ) -> _ring.Batch:
     items = _at_most(depth, pieces, queue)
     return _ring.new_batch(queue, tuple(zip(items, _numbered(items, wr_ids), strict=True)))
@@ -34,7 +35,7 @@ def receive_batch(
 
 def send_batch(
     qp: QueuePair,
-    pieces: Iterable[_ring.Local | bytes],
+    pieces: Iterable[Local | bytes],
     wr_ids: Iterable[int] | None,
     opcode: Opcode,
     remotes: Iterable[RemoteRegion] | None,

@@ -10,9 +10,12 @@ from ibpy.verbs._resource import address_of
 from ibpy.verbs._shim import ffi
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from typing import Protocol
 
     from typing_extensions import Buffer as _Buffer
+
+    from ibpy.verbs._ring import Piece, Region
 
     class _Array(Protocol):
         """NumPy's stubs declare the buffer protocol only from Python 3.12 on."""
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
         def __array_interface__(self) -> dict[str, Any]: ...
 
     Buffer: TypeAlias = _Buffer | _Array
+    Local: TypeAlias = Piece | Region | Sequence[Piece | Region]
+    Data: TypeAlias = Piece | Region | Buffer | Sequence[Piece | Region | Buffer]
 
 
 def view_of(buffer: Buffer) -> memoryview:

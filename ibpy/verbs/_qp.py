@@ -34,7 +34,7 @@ from ibpy.verbs._transitions import transition_error
 from ibpy.verbs._window import MemoryWindow
 
 if TYPE_CHECKING:
-    from ibpy.verbs._buffers import Buffer
+    from ibpy.verbs._buffers import Buffer, Local
     from ibpy.verbs._pd import ProtectionDomain
 
 MOST_CACHED_DESTINATIONS = 1024
@@ -198,7 +198,7 @@ class QueuePair(Resource, _ring.QueuePair):
 
     def batch(
         self,
-        pieces: Iterable[_ring.Local | bytes],
+        pieces: Iterable[Local | bytes],
         *,
         wr_ids: Iterable[int] | None = None,
         opcode: Opcode = Opcode.SEND,
@@ -215,7 +215,7 @@ class QueuePair(Resource, _ring.QueuePair):
         return send_batch(self, pieces, wr_ids, opcode, remotes, signal_every, inline, to)
 
     def recv_batch(
-        self, pieces: Iterable[_ring.Local], *, wr_ids: Iterable[int] | None = None
+        self, pieces: Iterable[Local], *, wr_ids: Iterable[int] | None = None
     ) -> _ring.Batch:
         """Builds one receive for each piece. `wr_ids` default to 0, 1, 2 and so on."""
         self._require_own_receives()

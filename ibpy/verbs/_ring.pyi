@@ -1,15 +1,14 @@
-from collections.abc import Iterator, Sequence
-from typing import Self, TypeAlias, final
+from collections.abc import Iterator
+from typing import Self, final
+
+from typing_extensions import disjoint_base
 
 from ibpy.verbs._ah import AddressHandle
-from ibpy.verbs._buffers import Buffer
+from ibpy.verbs._buffers import Data, Local
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import Opcode, Status
 from ibpy.verbs._memory import MemoryRegion
 from ibpy.verbs._remote import RemoteRegion
-
-Local: TypeAlias = Piece | Region | Sequence[Piece | Region]
-Data: TypeAlias = Piece | Region | Buffer | Sequence[Piece | Region | Buffer]
 
 def new_batch(
     queue: Receiver, rows: tuple[tuple[object, ...], ...], opcode: int = ..., /
@@ -24,6 +23,7 @@ class Hold:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
+@disjoint_base
 class Resource:
     @property
     def closed(self) -> bool: ...
@@ -31,6 +31,7 @@ class Resource:
     def _hold(self) -> Hold: ...
     def _shut(self) -> Hold | None: ...
 
+@disjoint_base
 class Region(Resource):
     @property
     def address(self) -> int: ...
@@ -114,6 +115,7 @@ class Batch:
     def post(self) -> None: ...
     def __len__(self) -> int: ...
 
+@disjoint_base
 class CompletionQueue(Resource):
     @property
     def size(self) -> int: ...
@@ -126,11 +128,13 @@ class CompletionQueue(Resource):
     def _spin(self) -> None: ...
     def _set_size(self, size: int, timestamped: bool, /) -> None: ...
 
+@disjoint_base
 class Receiver(Resource):
     def post_recv(self, local: Local, wr_id: int = 0) -> None: ...
     def _make_shared_queue(self, depth: int, max_sge: int, /) -> None: ...
     def _free_shared_queue(self) -> None: ...
 
+@disjoint_base
 class QueuePair(Receiver):
     @property
     def send_room(self) -> int: ...

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import errno
+import sys
+import traceback
 import warnings
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from ibpy import _hooks
@@ -69,8 +72,14 @@ def _warn_no_sa(port: Port) -> None:
             f"no subnet administrator answered on {port}, so paths use SL 0, whatever the "
             "fabric's policy; run `ibpy doctor`, or pass path= or sl=",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=_depth_of_caller(),
         )
+
+
+def _depth_of_caller() -> int:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    inside = takewhile(lambda frame: frame.f_globals["__name__"].startswith("ibpy."), frames)
+    return 1 + len(list(inside))
 
 
 def with_overrides(path: Path, sl: int | None, traffic_class: int | None) -> Path:

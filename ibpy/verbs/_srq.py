@@ -16,6 +16,7 @@ from ibpy.verbs._resource import Resource
 from ibpy.verbs._shim import ffi
 
 if TYPE_CHECKING:
+    from ibpy.verbs._buffers import Local
     from ibpy.verbs._pd import ProtectionDomain
 
 _IBV_SRQ_LIMIT = 2
@@ -60,7 +61,7 @@ class SharedReceiveQueue(Resource, _ring.Receiver):
             call(library, "ibv_modify_srq", self, self._native, attributes, _IBV_SRQ_LIMIT)
 
     def recv_batch(
-        self, pieces: Iterable[_ring.Local], *, wr_ids: Iterable[int] | None = None
+        self, pieces: Iterable[Local], *, wr_ids: Iterable[int] | None = None
     ) -> _ring.Batch:
         """Builds one receive for each piece. `wr_ids` default to 0, 1, 2 and so on."""
         return receive_batch(self, self.max_wr, pieces, wr_ids)
