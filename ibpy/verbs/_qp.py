@@ -317,6 +317,8 @@ class QueuePair(Resource, _ring.QueuePair):
                 self._discard_requests()
                 self._destinations.clear()
                 self.path = None
+                for window in self._living_children():  # its bind may have been dropped
+                    window.close()
             elif mask & _qp_attributes.STATE:
                 self._note_state(QPState(attributes.qp_state))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 from typing import TYPE_CHECKING, Literal
 
-from ibpy._errors import InvalidArgument, ProtectionError
+from ibpy._errors import InvalidArgument, ProtectionError, StateError
 from ibpy._text import in_range
 from ibpy.verbs._enums import Access, Feature
 from ibpy.verbs._failures import make
@@ -22,7 +23,10 @@ _REMOTE_RIGHTS = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 
 
 class MemoryWindow(Resource):
-    """A key of its own to a piece of a region. It closes with the region and QP that bound it."""
+    """A key of its own to a piece of a region.
+
+    It closes with the region that it is bound to, and when the QP that bound it closes or resets.
+    """
 
     pd: ProtectionDomain
     type: Literal[1, 2]
@@ -36,6 +40,7 @@ class MemoryWindow(Resource):
             raise device._lacks(f"memory windows of type {type}")
         self.pd, self.type = pd, type
         self._bound_to: tuple[MemoryRegion, QueuePair] | tuple[()] = ()
+        self._live = False
         with self._creating(pd):
             native = make(lib, "ibv_alloc_mw", pd, pd._native, type)
             self.rkey = native.rkey
@@ -63,14 +68,19 @@ class MemoryWindow(Resource):
                 self, piece, rkey, access, (region, *self._bound_to[:1]), wr_id, signaled
             )
             self.rkey = rkey if self.type == 2 else self._native.rkey
+            self._live = True
             self._follow((region, qp))
         return RemoteRegion(region.address + piece.offset, len(piece), self.rkey)
 
     def _invalidate(self, qp: QueuePair, wr_id: int, signaled: bool) -> None:
         if self.type == 1:
             raise InvalidArgument(f"{self} is of type 1; revoke it by binding it to mr[0:0]")
-        with self._hold():
+        with self._hold(), qp._lock:
+            # rxe in Linux 6.12 answers an unbound window with a kernel oops.
+            if not self._live or qp not in self._bound_to:
+                raise StateError(errno.EINVAL, f"{self} is not bound through {qp}; bind it first")
             qp._post_window(self, None, self.rkey, 0, self._bound_to[:1], wr_id, signaled)
+            self._live = False
 
     def _follow(self, bound_to: tuple[MemoryRegion, QueuePair]) -> None:
         """Devices refuse to destroy a region or QP under a bound window, so it is their child."""

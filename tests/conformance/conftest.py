@@ -1,0 +1,27 @@
+import pytest
+
+from ibpy import Path
+from ibpy.verbs._rdmacm import Unavailable
+from ibpy.verbs._rdmacm_groups import Groups
+from tests.conformance.deviations import DEVIATIONS
+from tests.links import link, rc, uc, ud  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _known_deviation(request, rdma_device_name):
+    for driver, deviations in DEVIATIONS.items():
+        reason = deviations.get(request.node.originalname)
+        if reason and rdma_device_name.startswith(driver):
+            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+@pytest.fixture
+def group(rdma_device):
+    """The path to a multicast group that the fabric delivers."""
+    try:
+        groups = Groups(rdma_device.port)
+    except Unavailable:
+        yield Path(dgid="ff12:401b:ffff::7", dlid=0xC007)
+    else:
+        with groups:
+            yield groups.join("239.1.2.7")
