@@ -76,4 +76,5 @@ class _Loan(_ring.Region):
 
     def _destroy(self) -> None:
         self._region_hold.release()
-        self._pool.take_back(self._region)
+        if pool := vars(self).pop("_pool", None):  # once, even if Ctrl-C brings us here again
+            pool.take_back(self._region)

@@ -40,6 +40,10 @@ def view_of(buffer: Buffer) -> memoryview:
             else "pass bytes, a bytearray, an mmap or a NumPy array"
         )
         raise TypeError(f"{type(buffer).__name__} is not a buffer; {fix}") from None
+    except ValueError as error:  # NumPy's dates, or a view that was released
+        raise InvalidArgument(
+            f"the buffer cannot be read ({error}); pass its bytes, such as array.view('u1')"
+        ) from None
 
 
 def flat_bytes(buffer: Buffer) -> memoryview:

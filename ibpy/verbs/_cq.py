@@ -167,6 +167,11 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
             check_completions(taken)
         return taken
 
+    def _announce(self) -> None:
+        """Stands in for the event of a completion that did not come from the device."""
+        self.channel._passed_on[self._key] = None
+        self._wake()
+
     def _close_own_channel(self) -> None:
         if self._owns_channel:
             self.channel.close()

@@ -29,7 +29,7 @@ _MEANINGS = {
     Status.LOC_QP_OP_ERR: "the device found the request inconsistent with its QP",
     Status.LOC_PROT_ERR: "the local key does not cover the memory",
     Status.WR_FLUSH_ERR: "its QP was already in the error state, after an earlier failure or a "
-    "disconnect; reset() makes it usable again",
+    "disconnect; reset() it, or make a new connection",
     Status.MW_BIND_ERR: "the window is still bound, or its region does not allow those rights",
     Status.LOC_ACCESS_ERR: "the peer wrote to memory here that does not allow it",
     Status.REM_INV_REQ_ERR: "the peer refused it: its receive is too short, or its QP does not "
@@ -46,6 +46,8 @@ _MEANINGS = {
 
 
 def verb_error(verb: str, subject: object, code: int, hint: str = "") -> VerbsError:
+    if code == errno.EMFILE:
+        hint = "each CQ has a descriptor unless CQs share a channel; raise `ulimit -n`"
     kind = NotSupported if code in _UNSUPPORTED else VerbsError
     return kind(code, f"{verb} failed on {subject}: {os.strerror(code)}{hint and '; ' + hint}")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import mmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ibpy._errors import InvalidArgument, ProtectionError, VerbsError
 from ibpy._text import format_size, in_range, parse_size
@@ -25,6 +25,14 @@ WRITE_RIGHTS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 _WHOLE_ADDRESS_SPACE = 2**64 - 1
 
 
+class _Source(NamedTuple):
+    address: int
+    """For a dma-buf, the offset into it."""
+    length: int
+    buffer: memoryview | None = None
+    dmabuf: int | None = None
+
+
 class MemoryRegion(Resource, _ring.Region):
     """Memory that the device may use. `mr[i:j]` is a piece of it to post; slices count bytes.
 
@@ -36,25 +44,16 @@ class MemoryRegion(Resource, _ring.Region):
     access: Access
     rkey: int
 
-    def __init__(
-        self,
-        pd: ProtectionDomain,
-        access: Access,
-        address: int,
-        length: int,
-        *,
-        buffer: memoryview | None = None,
-        dmabuf: tuple[int, int] | None = None,
-    ) -> None:
+    def __init__(self, pd: ProtectionDomain, access: Access, source: _Source) -> None:
         self.pd, self.access = pd, access
         # Peers count from 0 in a zero-based region, and so does the local device.
-        iova = 0 if access & Access.ZERO_BASED else address
+        iova = 0 if access & Access.ZERO_BASED else source.address
         with self._creating(pd):
-            native = self._register(address, length, iova, dmabuf)
-            self._buffer, self._length, self.rkey = buffer, length, native.rkey
-            mapped = buffer is not None and iova == address
-            self._describe(iova, length, native.lkey, bool(access & Access.LOCAL_WRITE), mapped)
-            self._adopt(native, f"region {native.lkey:#x} ({format_size(length)})", pd)
+            native = self._register(source, iova)
+            self._buffer, self._length, self.rkey = source.buffer, source.length, native.rkey
+            mapped = source.buffer is not None and iova == source.address
+            self._describe(iova, source.length, native.lkey, Access.LOCAL_WRITE in access, mapped)
+            self._adopt(native, f"region {native.lkey:#x} ({format_size(source.length)})", pd)
 
     @property
     def view(self) -> memoryview:
@@ -70,17 +69,23 @@ class MemoryRegion(Resource, _ring.Region):
         self._require_open()
         return RemoteRegion(self.address, self._length, self.rkey)
 
-    def _register(
-        self, address: int, length: int, iova: int, dmabuf: tuple[int, int] | None
-    ) -> Any:
-        pd, library = self.pd, self.pd.device._library
-        if dmabuf:
-            fd, offset = dmabuf
-            return make(
-                library, "ibv_reg_dmabuf_mr", pd, pd._native, offset, length, iova, fd, self.access
-            )
-        arguments = ffi.cast("void *", address), length, iova, self.access
-        return make(library, "ibv_reg_mr_iova2", pd, pd._native, *arguments, pins=length)
+    def _register(self, source: _Source, iova: int) -> Any:
+        pd, library, length = self.pd, self.pd.device._library, source.length
+        if source.dmabuf is not None:
+            arguments = source.address, length, iova, source.dmabuf, self.access
+            return make(library, "ibv_reg_dmabuf_mr", pd, pd._native, *arguments)
+        start = ffi.cast("void *", source.address)
+        return make(
+            library,
+            "ibv_reg_mr_iova2",
+            pd,
+            pd._native,
+            start,
+            length,
+            iova,
+            self.access,
+            pins=length,
+        )
 
     def _free(self) -> None:
         self._destroy_native(self.pd.device._library, "ibv_dereg_mr")
@@ -117,7 +122,7 @@ def register(pd: ProtectionDomain, buffer: Buffer, access: Access | None) -> Mem
                 "this kernel hides registered pages from a forked child, and the buffer shares a "
                 "page with other objects; use pd.alloc(size), or Linux 5.12 or later",
             )
-        return MemoryRegion(pd, access, address, _checked_length(pd, len(view)), buffer=view)
+        return MemoryRegion(pd, access, _Source(address, _checked_length(pd, len(view)), view))
     except BaseException:
         view.release()  # or the traceback would keep the buffer from being resized
         raise
@@ -132,7 +137,7 @@ def allocate(pd: ProtectionDomain, size: int | str, access: Access) -> MemoryReg
             error.errno, f"cannot allocate {format_size(size)}: {error.strerror}"
         ) from None
     view = memoryview(pages)
-    return MemoryRegion(pd, access, start_of(view), size, buffer=view)
+    return MemoryRegion(pd, access, _Source(start_of(view), size, view))
 
 
 def register_address(
@@ -140,16 +145,16 @@ def register_address(
 ) -> MemoryRegion:
     if (address, length) == (0, _WHOLE_ADDRESS_SPACE):
         pd.device.require(Feature.IMPLICIT_ODP)
-        return MemoryRegion(pd, _rights(pd, access | Access.ON_DEMAND), address, length)
+        return MemoryRegion(pd, _rights(pd, access | Access.ON_DEMAND), _Source(address, length))
     length = _checked_length(pd, length)
     address = in_range("address", address, 1, _WHOLE_ADDRESS_SPACE - length)
-    return MemoryRegion(pd, _rights(pd, access), address, length)
+    return MemoryRegion(pd, _rights(pd, access), _Source(address, length))
 
 
 def register_dmabuf(
     pd: ProtectionDomain, fd: int, length: int, offset: int, access: Access
 ) -> MemoryRegion:
     pd.device.require(Feature.DMABUF)
-    source = in_range("fd", fd, 0, 2**31 - 1), in_range("offset", offset, 0, 2**63 - 1)
-    # The device's address must have the same place in its page as the offset has.
-    return MemoryRegion(pd, _rights(pd, access), offset, _checked_length(pd, length), dmabuf=source)
+    fd, offset = in_range("fd", fd, 0, 2**31 - 1), in_range("offset", offset, 0, 2**63 - 1)
+    source = _Source(offset, _checked_length(pd, length), dmabuf=fd)
+    return MemoryRegion(pd, _rights(pd, access), source)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ibpy._errors import InvalidArgument, ProtectionError, StateError, VerbsError
+from ibpy._errors import ClosedError, InvalidArgument, ProtectionError, StateError, VerbsError
 from ibpy._text import in_range, quoted
 from ibpy.verbs import _connect, _qp_attributes, _ring
 from ibpy.verbs._ah import AddressHandle
@@ -96,8 +96,8 @@ class QueuePair(Resource, _ring.QueuePair):
             self._adopt(native, f"{self.type} QP {self.qp_num:#x} on {device}", pd)
             self._make_queues(
                 send_cq, recv_cq, srq, self.max_send_wr, self.max_recv_wr, self.max_send_sge,
-                self.max_recv_sge, self.max_inline_data, postable_opcodes(device, self.type),
-                self.type == QPType.UD,
+                device.limits.max_sge_rd or self.max_send_sge, self.max_recv_sge,
+                self.max_inline_data, postable_opcodes(device, self.type), self.type == QPType.UD,
             )  # fmt: skip
             _connect.bring_up(self)
 
@@ -308,8 +308,8 @@ class QueuePair(Resource, _ring.QueuePair):
         resetting = mask & _qp_attributes.STATE and attributes.qp_state == QPState.RESET
         with self._hold(), self._lock:
             if resetting:
-                self._allow(False, False, 0)
-                self._rescue_completions()
+                self._allow(False, False, False, 0)
+                self._stop_receiving()
             if result := self._library.ibv_modify_qp(self._native, attributes, mask):
                 raise transition_error(self, attributes, mask, error_code(result))
             if resetting:
@@ -334,8 +334,14 @@ class QueuePair(Resource, _ring.QueuePair):
         if state in _TAKES_SENDS:
             info = self._port.query()
             longest = info.active_mtu if self.type == QPType.UD else info.max_message or 2**31
-        self._allow(state in _TAKES_SENDS, state != QPState.RESET, longest)
+        self._allow(state in _TAKES_SENDS, state != QPState.RESET, state == QPState.ERR, longest)
         return longest
+
+    def _stop_receiving(self) -> None:
+        """Some devices purge a QP's completions as it ends, and with them an SRQ's receives."""
+        if self.srq is not None:
+            self._library.ibv_modify_qp(self._native, *_qp_attributes.to_error())
+        self._rescue_completions()
 
     def _multicast(self, verb: str, group: Gid, mlid: int) -> None:
         gid = ffi.new("union ibv_gid *", {"raw": bytes(group)})
@@ -376,6 +382,18 @@ class QueuePair(Resource, _ring.QueuePair):
         if state == QPState.RESET:
             raise StateError(errno.EINVAL, f"{self} cannot receive in state RESET; call reset()")
 
+    def _flush(self, _count: int) -> None:
+        """Completes a post to a failed QP: rxe sits on such a receive, and siw on anything."""
+        with suppress(ClosedError), self._hold(), self._lock:
+            if self.pd.device.transport == Transport.IWARP:
+                self._flush_in_software()
+                self.send_cq._announce()
+                self.recv_cq._announce()
+            elif (state := self.state) == QPState.ERR:
+                self._modify_raw(*_qp_attributes.to_error())
+            else:
+                self._note_state(state)
+
     def _refuse_opcode(self, opcode: int) -> None:
         raise why_not_postable(self, opcode)
 
@@ -383,10 +401,11 @@ class QueuePair(Resource, _ring.QueuePair):
         return self.pd._bounce.copy(self.pd, buffer)
 
     def _free(self) -> None:
-        for gid, mlid in self._groups:
+        while self._groups:
             with suppress(VerbsError):  # if it matters, destroying fails too
-                self._multicast("ibv_detach_mcast", gid, mlid)
-        self._rescue_completions()
+                self._multicast("ibv_detach_mcast", *self._groups.pop())
+        if self._native is not None:
+            self._stop_receiving()
         self._destroy_native(self._library, "ibv_destroy_qp")
         self._rescue_completions()
         self._free_queues()

@@ -138,6 +138,10 @@ def encode(
     return native, mask
 
 
+def to_error() -> tuple[Any, int]:
+    return ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.ERR}), STATE
+
+
 def query(library: Any, qp: Any, subject: object) -> Any:
     """Returns the `struct ibv_qp_attr` of the `struct ibv_qp`."""
     native, unused = ffi.new("struct ibv_qp_attr *"), ffi.new("struct ibv_qp_init_attr *")

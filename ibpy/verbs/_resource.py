@@ -12,7 +12,7 @@ import atexit
 import errno
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 from ibpy._errors import ClosedError
@@ -39,16 +39,17 @@ class Resource(_ring.Resource):
     _label = "an unfinished object"
     _native: Any
     _key: int
-    _children: dict[int, weakref.ref[Resource]]
-    _parents: dict[Resource, _ring.Hold]
+    _children: dict[int, weakref.ref[Resource]] = {}  # noqa: RUF012 (each gets its own)
+    _parents: dict[Resource, _ring.Hold] = {}  # noqa: RUF012
 
     def close(self) -> None:
         """Ends its use, and that of everything made from it. Closing again does nothing."""
-        if last_hold := self._shut():
-            with last_hold:
+        with self._shut() or nullcontext():
+            # An earlier close may have been cut short by Ctrl-C, so this does not depend on it.
+            for child in reversed(self._living_children()):
+                child.close()
+            if self._parents:
                 self._wake()
-                for child in reversed(self._living_children()):
-                    child.close()
 
     def __enter__(self) -> Self:
         self._require_open()
@@ -77,6 +78,8 @@ class Resource(_ring.Resource):
     @contextmanager
     def _creating(self, *parents: Resource) -> Iterator[None]:
         """Holds `parents` while the block makes the native object and calls `_adopt`."""
+        if "_parents" in vars(self):
+            raise TypeError(f"{self} cannot be initialised twice")
         self._children = {}
         self._parents = {}
         try:
@@ -104,10 +107,6 @@ class Resource(_ring.Resource):
         if parent.closed:  # by another thread, too early to see this child
             raise ClosedError(f"{parent} is closed")
 
-    def _leave(self, parent: Resource) -> None:
-        parent._children.pop(self._key, None)
-        self._parents.pop(parent).release()
-
     def _leave_parents(self) -> None:
         while self._parents:
             self._parents.popitem()[1].release()
@@ -115,12 +114,16 @@ class Resource(_ring.Resource):
     def _destroy(self) -> None:
         """Called by the ring. If it raises, the object and all that it holds stay for ever."""
         for parent in self._parents:
-            parent._children.pop(self._key, None)  # now, before the address can be reused
+            if parent._child_at(self._key) in (self, None):  # now, before the address is reused
+                parent._children.pop(self._key, None)
         self._free()
         self._leave_parents()
 
     def _destroy_native(self, library: Any, verb: str) -> None:
-        result = getattr(library, verb)(self._native)
+        """Runs the verb once, however often Ctrl-C makes the ring call `_destroy` again."""
+        destroy = getattr(library, verb)
+        native, self._native = self._native, None
+        result = 0 if native is None else destroy(native)
         # EIO says that the device is gone, and the object with it.
         if result and (code := error_code(result)) != errno.EIO:
             raise verb_error(verb, self, code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import select
@@ -11,6 +12,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ibpy._errors import InvalidArgument
+from ibpy._text import quoted
+from ibpy.verbs._failures import verb_error
 from ibpy.verbs._resource import Resource
 
 T = TypeVar("T")
@@ -22,9 +25,12 @@ _LONGEST_SLEEP = 0.25
 def deadline_after(timeout: float | None) -> float:
     if timeout is None:
         return math.inf
-    if math.isnan(timeout):
-        raise InvalidArgument("timeout must be a number of seconds or None, not NaN")
-    return time.monotonic() + timeout
+    try:
+        if not math.isnan(timeout):
+            return time.monotonic() + timeout
+    except TypeError:
+        raise TypeError(f"timeout must be seconds or None, not {quoted(timeout)}") from None
+    raise InvalidArgument("timeout must be seconds or None, not NaN")
 
 
 class Sleeper:
@@ -36,8 +42,11 @@ class Sleeper:
     _bell = -1
 
     def __init__(self, *fds: int) -> None:
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._epoll = select.epoll()
+        try:
+            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self._epoll = select.epoll()
+        except OSError as error:
+            raise verb_error("waiting", "a descriptor", error.errno or errno.EIO) from None
         for fd in (self._bell, *fds):
             self._epoll.register(fd, select.EPOLLIN)
 
@@ -81,6 +90,11 @@ class Sleeper:
         return self.sleep(0)
 
 
+# A sleeper costs two descriptors, so of all rooms only the latest keep one for their next wait.
+_MOST_SPARE = 32
+_spare: dict[object, Sleeper] = {}
+
+
 class WaitingRoom:
     """Any number of threads and tasks that wait on the descriptors of one resource.
 
@@ -90,7 +104,7 @@ class WaitingRoom:
 
     def __init__(self, *fds: int) -> None:
         self._fds = fds
-        self._spare: list[Sleeper] = []
+        self._key = object()
         self._waiting: set[Sleeper] = set()
 
     def wait(
@@ -122,18 +136,18 @@ class WaitingRoom:
                 sleeper.ring()
 
     def close(self) -> None:
-        self._spare.clear()
+        _spare.pop(self._key, None)
 
     def _enter(self, owner: Resource) -> Sleeper:
         with owner._hold():  # keeps the descriptors open
-            try:
-                sleeper = self._spare.pop()
-            except IndexError:
-                sleeper = Sleeper(*self._fds)
+            sleeper = _spare.pop(self._key, None) or Sleeper(*self._fds)
         self._waiting.add(sleeper)
         return sleeper
 
     def _leave(self, owner: Resource, sleeper: Sleeper) -> None:
         self._waiting.discard(sleeper)
-        if not self._spare and not owner.closed:
-            self._spare.append(sleeper)
+        _spare[self._key] = sleeper
+        if owner.closed:
+            self.close()
+        elif len(_spare) > _MOST_SPARE:
+            _spare.pop(next(iter(_spare.copy()), None), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from typing import TYPE_CHECKING, Literal
 
-from ibpy._errors import InvalidArgument, ProtectionError, StateError
+from ibpy._errors import ClosedError, InvalidArgument, ProtectionError, StateError
 from ibpy._text import in_range
 from ibpy.verbs._enums import Access, Feature
 from ibpy.verbs._failures import make
@@ -25,7 +25,8 @@ _REMOTE_RIGHTS = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 class MemoryWindow(Resource):
     """A key of its own to a piece of a region.
 
-    It closes with the region that it is bound to, and when the QP that bound it closes or resets.
+    A device refuses to destroy a region or QP under a bound window, and a failed request can leave
+    it bound to an earlier one. So it closes with any region or QP that it was ever bound through.
     """
 
     pd: ProtectionDomain
@@ -39,8 +40,7 @@ class MemoryWindow(Resource):
         if in_range("type", type, 1, 2) not in device._capabilities.window_types:
             raise device._lacks(f"memory windows of type {type}")
         self.pd, self.type = pd, type
-        self._bound_to: tuple[MemoryRegion, QueuePair] | tuple[()] = ()
-        self._live = False
+        self._bound_through: QueuePair | None = None
         with self._creating(pd):
             native = make(lib, "ibv_alloc_mw", pd, pd._native, type)
             self.rkey = native.rkey
@@ -64,12 +64,12 @@ class MemoryWindow(Resource):
         with self._hold(), qp._lock:
             # The upper 24 bits are the device's; changing the rest makes the old key useless.
             rkey = self.rkey & ~0xFF | (self.rkey + 1) & 0xFF
-            qp._post_window(
-                self, piece, rkey, access, (region, *self._bound_to[:1]), wr_id, signaled
-            )
-            self.rkey = rkey if self.type == 2 else self._native.rkey
-            self._live = True
-            self._follow((region, qp))
+            with region._hold(), qp._hold():
+                qp._post_window(self, piece, rkey, access, wr_id, signaled)
+                if self.type == 2:
+                    self._native.rkey = rkey  # for type 1, libibverbs has done this
+                self.rkey, self._bound_through = self._native.rkey, qp
+                self._follow(region, qp)
         return RemoteRegion(region.address + piece.offset, len(piece), self.rkey)
 
     def _invalidate(self, qp: QueuePair, wr_id: int, signaled: bool) -> None:
@@ -77,24 +77,19 @@ class MemoryWindow(Resource):
             raise InvalidArgument(f"{self} is of type 1; revoke it by binding it to mr[0:0]")
         with self._hold(), qp._lock:
             # rxe in Linux 6.12 answers an unbound window with a kernel oops.
-            if not self._live or qp not in self._bound_to:
+            if self._bound_through is not qp:
                 raise StateError(errno.EINVAL, f"{self} is not bound through {qp}; bind it first")
-            qp._post_window(self, None, self.rkey, 0, self._bound_to[:1], wr_id, signaled)
-            self._live = False
+            qp._post_window(self, None, self.rkey, 0, wr_id, signaled)
+            self._bound_through = None
 
-    def _follow(self, bound_to: tuple[MemoryRegion, QueuePair]) -> None:
-        """Devices refuse to destroy a region or QP under a bound window, so it is their child."""
-        before, self._bound_to = self._bound_to, bound_to
-        for parent in before:
-            if parent not in bound_to:
-                self._leave(parent)
+    def _follow(self, *parents: Resource) -> None:
         try:
-            for parent in bound_to:
+            for parent in parents:
                 self._join(parent)
-        except BaseException:
+        except ClosedError:
             self.close()
             raise
 
     def _free(self) -> None:
         self._destroy_native(lib, "ibv_dealloc_mw")
-        self._bound_to = ()
+        self._bound_through = None

@@ -42,7 +42,7 @@ static int fill_send(QueuePair *qp, Region *region, const struct ring_send *send
                          set_destination(qp, request, (Destination *)send->destination)))
         return -1;
     if (send->inlined && region->mapped && request->length <= qp->max_inline)
-        request->send.send_flags |= IBV_SEND_INLINE;
+        request->flags |= IBV_SEND_INLINE;
     finish_send(request, IBV_WR_SEND);
     return 0;
 }
@@ -72,7 +72,8 @@ static int post_chain(void *queue, PyObject *memory, const struct ring_send *sen
         failed = sends ? fill_send(queue, region, &sends[i], &requests[i])
                        : fill_receive(region, &receives[i], &requests[i]);
     if (count && !failed)
-        failed = sends ? post_sends(queue, requests, count) : post_receives(queue, requests, count);
+        failed = sends ? post_sends(queue, requests, count, longest_of(requests, count))
+                       : post_receives(queue, requests, count);
     if (requests != few)
         free(requests);
     return failed ? -1 : 0;

@@ -6,6 +6,7 @@ typedef struct {
     Receiver *queue;
     Request *requests;
     size_t count;
+    uint64_t longest;
     bool receives;
 } Batch;
 
@@ -44,15 +45,17 @@ PyObject *batch_new(PyObject *Py_UNUSED(module), PyObject *args)
     }
     if (failed)
         Py_CLEAR(self);
+    else
+        self->longest = longest_of(self->requests, self->count);
     return (PyObject *)self;
 }
 
 static PyObject *batch_post(Batch *self, PyObject *Py_UNUSED(unused))
 {
-    int failed = !self->count ? require_open(&self->queue->base)
-                 : self->receives
-                     ? post_receives(self->queue, self->requests, self->count)
-                     : post_sends((QueuePair *)self->queue, self->requests, self->count);
+    int failed = !self->count     ? require_open(&self->queue->base)
+                 : self->receives ? post_receives(self->queue, self->requests, self->count)
+                                  : post_sends((QueuePair *)self->queue, self->requests,
+                                               self->count, self->longest);
     return failed ? NULL : Py_NewRef(Py_None);
 }
 

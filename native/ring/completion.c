@@ -149,6 +149,17 @@ static PyObject *completions_item(Completions *self, Py_ssize_t index)
     return completion_new(&self->entries[index]);
 }
 
+static PyObject *completions_subscript(PyObject *self, PyObject *key)
+{
+    if (!PySlice_Check(key)) {
+        Py_ssize_t index = PyNumber_AsSsize_t(key, PyExc_IndexError);
+        return index == -1 && PyErr_Occurred() ? NULL : PySequence_GetItem(self, index);
+    }
+    PyObject *all = PySequence_List(self), *part = all ? PyObject_GetItem(all, key) : NULL;
+    Py_XDECREF(all);
+    return part;
+}
+
 static PyObject *completions_check(Completions *self, PyObject *Py_UNUSED(unused))
 {
     for (size_t i = 0; i < self->count; i++)
@@ -186,6 +197,7 @@ PyType_Spec completions_spec = {
             {Py_tp_members, completions_members},
             {Py_sq_length, completions_length},
             {Py_sq_item, completions_item},
+            {Py_mp_subscript, completions_subscript},
             {Py_tp_iter, PySeqIter_New},
             {Py_tp_repr, completions_repr},
             {Py_tp_dealloc, completions_dealloc},

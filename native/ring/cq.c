@@ -99,6 +99,15 @@ static void backlog_add(CompletionQueue *cq, const Chunk *chunk, int count)
     }
 }
 
+void cq_flush_queue(CompletionQueue *cq, WorkQueue *queue, uint32_t qp_num)
+{
+    Chunk chunk;
+    for (size_t cursor = queue->oldest; queue_next_flush(queue, &cursor, chunk.wcs);) {
+        chunk.wcs->qp_num = qp_num;
+        backlog_add(cq, &chunk, 1);
+    }
+}
+
 static void part_from_queue(Unpolled *entry)
 {
     if (entry->queue)

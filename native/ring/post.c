@@ -70,13 +70,18 @@ static int ring_doorbell(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_s
     return ibv_bind_mw(qp, wr->bind_mw.mw, &bind);
 }
 
-int post_sends(QueuePair *qp, Request *requests, size_t count)
+uint64_t longest_of(const Request *requests, size_t count)
 {
-    Resource *self = (Resource *)qp;
     uint64_t longest = 0;
     for (size_t i = 0; i < count; i++)
         if (requests[i].length > longest)
             longest = requests[i].length;
+    return longest;
+}
+
+int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t longest)
+{
+    Resource *self = (Resource *)qp;
     bool slow = count > BRIEF_REQUESTS || longest * count > BRIEF_BYTES, locked;
     for (;;) {
         locked = gate_enter(&qp->gate, slow);
@@ -97,10 +102,12 @@ int post_sends(QueuePair *qp, Request *requests, size_t count)
     if (thread)
         PyEval_RestoreThread(thread);
     if (code)
-        unbook_sends(qp->sends, refused);
+        unbook_sends(qp->sends, requests, refused);
     gate_leave(&qp->gate, locked);
     let_go(self);
     settle();
+    if (!LIKELY(!qp->receiver.failed) && !refused)
+        return call(qp, "_flush", count);
     return LIKELY(!code) ? 0 : raise_verbs_error(abs(code), "ibv_post_send", (PyObject *)qp);
 }
 
@@ -147,7 +154,7 @@ int post_receives(Receiver *receiver, Request *requests, size_t count)
                    ? ibv_post_srq_recv(receiver->base.handle, &requests->receive, &refused)
                    : ibv_post_recv(receiver->base.handle, &requests->receive, &refused);
     if (LIKELY(!code))
-        return 0;
+        return receiver->failed ? call(receiver, "_flush", count) : 0;
     unbook_receives(refused);
     settle();
     return raise_verbs_error(abs(code), receiver->shared ? "ibv_post_srq_recv" : "ibv_post_recv",

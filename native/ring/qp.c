@@ -12,7 +12,7 @@ static inline PyObject *post_one(QueuePair *self, enum ibv_wr_opcode opcode,
     request_init(&request);
     bool failed = parse_arguments(signature, args, count, keywords, arguments) ||
                   prepare_send(self, opcode, arguments, &request, &lent) ||
-                  post_sends(self, &request, 1);
+                  post_sends(self, &request, 1, request.length);
     if (lent.obj)
         PyBuffer_Release(&lent);
     request_clear(&request);
@@ -38,19 +38,19 @@ DEFINE_POST(post_fetch_add, IBV_WR_ATOMIC_FETCH_AND_ADD, 3, ARG_LOCAL, ARG_REMOT
 DEFINE_POST(post_compare_swap, IBV_WR_ATOMIC_CMP_AND_SWP, 4, ARG_LOCAL, ARG_REMOTE, ARG_COMPARE,
             ARG_SWAP, ARG_WR_ID, ARG_SIGNALED, ARG_FENCE)
 
-/* Binds a window to a piece, or with no piece invalidates `rkey`. The caller holds the window;
- * the request holds `regions`, the tuple of those that the window is leaving or joining. */
+/* Binds a window to a piece, or with no piece invalidates `rkey`. The caller holds the window.
+ * The request must not, because a bound window in turn holds this QP. */
 static PyObject *qp_post_window(QueuePair *self, PyObject *args)
 {
     Arguments arguments = {0};
     Resource *window;
-    PyObject *target, *regions;
+    PyObject *target;
     unsigned rkey, access;
     int signaled;
     Request request;
     request_init(&request);
-    if (!PyArg_ParseTuple(args, "O!OIIO!Op", ring.Resource, &window, &target, &rkey, &access,
-                          &PyTuple_Type, &regions, &arguments[ARG_WR_ID], &signaled))
+    if (!PyArg_ParseTuple(args, "O!OIIOp", ring.Resource, &window, &target, &rkey, &access,
+                          &arguments[ARG_WR_ID], &signaled))
         return NULL;
     Piece *piece = Py_IS_TYPE(target, ring.Piece) ? (Piece *)target : NULL;
     enum ibv_wr_opcode opcode = piece ? IBV_WR_BIND_MW : IBV_WR_LOCAL_INV;
@@ -60,6 +60,7 @@ static PyObject *qp_post_window(QueuePair *self, PyObject *args)
         unsigned_argument(arguments, ARG_WR_ID, 64, &request.wr_id))
         return NULL;
     if (piece) {
+        request.memory = (PyObject *)piece->region;
         request.send.bind_mw.mw = window->handle;
         request.send.bind_mw.rkey = rkey;
         request.send.bind_mw.bind_info = (struct ibv_mw_bind_info){
@@ -68,10 +69,9 @@ static PyObject *qp_post_window(QueuePair *self, PyObject *args)
     } else {
         request.send.invalidate_rkey = rkey;
     }
-    request.memory = regions;
     request.signaled = signaled;
     finish_send(&request, opcode);
-    return post_sends(self, &request, 1) ? NULL : Py_NewRef(Py_None);
+    return post_sends(self, &request, 1, request.length) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *qp_send_room(QueuePair *self, void *Py_UNUSED(closure))
@@ -104,10 +104,10 @@ static PyObject *qp_make_queues(QueuePair *self, PyObject *args)
     PyObject *srq;
     Py_ssize_t send_depth, recv_depth;
     int datagram;
-    if (!PyArg_ParseTuple(args, "O!O!OnniiIIp", ring.CompletionQueue, &send_cq,
+    if (!PyArg_ParseTuple(args, "O!O!OnniiiIIp", ring.CompletionQueue, &send_cq,
                           ring.CompletionQueue, &recv_cq, &srq, &send_depth, &recv_depth,
-                          &self->max_send_sge, &self->receiver.max_recv_sge, &self->max_inline,
-                          &self->opcodes, &datagram))
+                          &self->max_send_sge, &self->max_read_sge, &self->receiver.max_recv_sge,
+                          &self->max_inline, &self->opcodes, &datagram))
         return NULL;
     self->datagram = datagram;
     self->srq = PyObject_TypeCheck(srq, ring.Receiver) ? (Receiver *)srq : NULL;
@@ -119,19 +119,23 @@ static PyObject *qp_make_queues(QueuePair *self, PyObject *args)
         return NULL;
     }
     self->recv_cq = recv_cq;
+    self->sends->failed = &self->receiver.failed;
+    if (!self->srq)
+        self->receiver.receives->failed = &self->receiver.failed;
     Py_RETURN_NONE;
 }
 
 /* Returns once no post is under way, so that the caller may go on to reset the QP. */
 static PyObject *qp_allow(QueuePair *self, PyObject *args)
 {
-    int can_send, can_receive;
+    int can_send, can_receive, failed;
     unsigned long long max_message;
-    if (!PyArg_ParseTuple(args, "ppK", &can_send, &can_receive, &max_message))
+    if (!PyArg_ParseTuple(args, "pppK", &can_send, &can_receive, &failed, &max_message))
         return NULL;
     bool locked = gate_enter(&self->gate, false);
     self->can_send = can_send && self->sends;
     self->receiver.can_receive = can_receive && self->receiver.receives;
+    self->receiver.failed = failed;
     self->max_message = max_message;
     gate_leave(&self->gate, locked);
     Py_RETURN_NONE;
@@ -150,6 +154,21 @@ static PyObject *qp_rescue_completions(QueuePair *self, PyObject *Py_UNUSED(unus
         PyErr_Clear(); /* the CQ is broken, and says so to whoever polls it */
     settle();
     Py_RETURN_NONE;
+}
+
+/* Completes whatever a dead connection has left outstanding, as its device should have. */
+static PyObject *qp_flush_in_software(QueuePair *self, PyObject *Py_UNUSED(unused))
+{
+    uint32_t qp_num = ((struct ibv_qp *)self->receiver.base.handle)->qp_num;
+    int failed = rescue_completions(self);
+    bool locked = gate_enter(&self->gate, false);
+    if (!failed)
+        cq_flush_queue(self->sends->send_cq, self->sends, qp_num);
+    if (!failed && !self->srq)
+        cq_flush_queue(self->recv_cq, self->receiver.receives, qp_num);
+    gate_leave(&self->gate, locked);
+    settle();
+    return failed ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *qp_discard_requests(QueuePair *self, PyObject *Py_UNUSED(unused))
@@ -199,6 +218,7 @@ static PyMethodDef qp_methods[] = {
     {"_make_queues", METHOD(qp_make_queues), METH_VARARGS, NULL},
     {"_allow", METHOD(qp_allow), METH_VARARGS, NULL},
     {"_rescue_completions", METHOD(qp_rescue_completions), METH_NOARGS, NULL},
+    {"_flush_in_software", METHOD(qp_flush_in_software), METH_NOARGS, NULL},
     {"_discard_requests", METHOD(qp_discard_requests), METH_NOARGS, NULL},
     {"_free_queues", METHOD(qp_free_queues), METH_NOARGS, NULL},
     {0},

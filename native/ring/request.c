@@ -26,7 +26,7 @@ static inline bool given(PyObject *argument)
 
 void request_init(Request *request)
 {
-    request->send.send_flags = 0;
+    request->flags = 0;
     request->send.imm_data = 0;
     memset(&request->send.wr, 0, sizeof request->send.wr);
     request->sges = request->own_sges;
@@ -120,7 +120,7 @@ static PyObject *add_memory(Resource *queue, Request *request, PyObject *item, b
     }
     Piece *piece = Py_IS_TYPE(item, ring.Piece) ? (Piece *)item : NULL;
     Region *region = piece ? piece->region : (Region *)item;
-    if (request->send.send_flags & IBV_SEND_INLINE && !region->mapped)
+    if (request->flags & IBV_SEND_INLINE && !region->mapped)
         return PyErr_Format(ring.ProtectionError,
                             "%S is not a Python buffer, so it cannot be sent inline", region);
     if (check_region(queue, region, written) ||
@@ -183,7 +183,7 @@ static bool lend_inline(QueuePair *qp, Request *request, PyObject *data, Py_buff
         PyBuffer_Release(lent);
         return false;
     }
-    request->send.send_flags |= IBV_SEND_INLINE;
+    request->flags |= IBV_SEND_INLINE;
     return add_sge(request, (uintptr_t)lent->buf, (uint64_t)lent->len, 0) == 0;
 }
 
@@ -270,7 +270,7 @@ static int set_flag(Request *request, PyObject *argument, unsigned flag)
 {
     int on = argument ? PyObject_IsTrue(argument) : 0;
     if (on > 0)
-        request->send.send_flags |= flag;
+        request->flags |= flag;
     return on < 0;
 }
 
@@ -328,7 +328,14 @@ int prepare_send(QueuePair *qp, enum ibv_wr_opcode opcode, Arguments arguments, 
     if ((written || !lent || !lend_inline(qp, request, data, lent)) &&
         set_memory((Resource *)qp, request, data, written, qp->max_send_sge, "max_send_sge"))
         return -1;
-    if (request->send.send_flags & IBV_SEND_INLINE && request->length > qp->max_inline) {
+    if (opcode == IBV_WR_RDMA_READ && request->sge_count > qp->max_read_sge) {
+        PyErr_Format(ring.InvalidArgument,
+                     "the read has %d pieces, but the device of %S fills at most %d; post a read "
+                     "for each",
+                     request->sge_count, qp, qp->max_read_sge);
+        return -1;
+    }
+    if (request->flags & IBV_SEND_INLINE && request->length > qp->max_inline) {
         PyErr_Format(ring.InvalidArgument,
                      "%S sends at most %u bytes inline, not %llu; create it with a larger "
                      "max_inline_data",

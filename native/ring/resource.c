@@ -45,13 +45,19 @@ static void call_or_keep_alive(Resource *resource, const char *method)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *result = exiting ? NULL : PyObject_CallMethod((PyObject *)resource, method, NULL);
+    PyObject *result = NULL;
+    bool interrupted = false;
+    while (!exiting && !(result = PyObject_CallMethod((PyObject *)resource, method, NULL)) &&
+           PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear(); /* there is no caller to raise it in, so it is sent again afterwards */
+        interrupted = true;
+    }
     if (!result)
         Py_INCREF((PyObject *)resource);
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
-        PyErr_SetInterrupt();
-    else if (PyErr_Occurred())
+    if (PyErr_Occurred())
         PyErr_WriteUnraisable((PyObject *)resource);
+    if (interrupted)
+        PyErr_SetInterrupt();
     Py_XDECREF(result);
     PyErr_Restore(type, value, traceback);
 }

@@ -170,6 +170,7 @@ static inline size_t cq_room(const CompletionQueue *cq)
 
 Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t most);
 int cq_fill_backlog(CompletionQueue *cq, size_t wanted);
+void cq_flush_queue(CompletionQueue *cq, WorkQueue *queue, uint32_t qp_num);
 void cq_forget_queue(CompletionQueue *cq, WorkQueue *queue);
 int raise_cq_full(CompletionQueue *cq, size_t wanted);
 
@@ -238,6 +239,7 @@ typedef struct {
     uint64_t wr_id, length;
     PyObject *memory; /* a Region, a tuple of them, or NULL */
     Resource *ah;
+    unsigned flags; /* all but IBV_SEND_SIGNALED, which each post decides */
     uint8_t opcode; /* what its completion will say */
     bool signaled;
 } Request;
@@ -254,6 +256,7 @@ typedef struct {
 struct WorkQueue {
     Slot *slots;
     size_t depth, used, unpolled, slot_count;
+    bool *failed; /* its QP's flag, set by a failed completion; NULL for an SRQ */
     /* Sends take slots in a circle, because one completion retires the unsignaled before it. */
     CompletionQueue *send_cq;
     size_t oldest, unsignaled;
@@ -270,6 +273,7 @@ static inline size_t queue_room(const WorkQueue *queue)
 
 WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq);
 void queue_free(WorkQueue *queue);
+bool queue_next_flush(const WorkQueue *queue, size_t *cursor, struct ibv_wc *wc);
 void queue_discard(WorkQueue *queue);
 int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg);
 int queue_add_feed(WorkQueue *queue, CompletionQueue *cq);
@@ -277,7 +281,7 @@ void queue_remove_feed(WorkQueue *queue, CompletionQueue *cq);
 Resource *first_closed(const Request *requests, size_t count);
 void book_sends(WorkQueue *queue, Request *requests, size_t count);
 void book_receives(WorkQueue *queue, Request *requests, size_t count);
-void unbook_sends(WorkQueue *queue, const struct ibv_send_wr *refused);
+void unbook_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *refused);
 void unbook_receives(const struct ibv_recv_wr *refused);
 size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
                         struct ring_completion *out, WorkQueue **queues);
@@ -290,6 +294,7 @@ typedef struct {
     WorkQueue *receives;
     int max_recv_sge;
     bool shared, can_receive;
+    bool failed; /* the QP may be in the error state, where not every device flushes a new post */
 } Receiver;
 
 typedef struct {
@@ -300,12 +305,13 @@ typedef struct {
     Receiver *srq;
     uint64_t max_message;
     uint32_t max_inline, opcodes; /* a bit for each ibv_wr_opcode that it can post */
-    int max_send_sge;
+    int max_send_sge, max_read_sge;
     bool datagram, can_send;
 } QueuePair;
 
 int reap_hidden(CompletionQueue *cq);
-int post_sends(QueuePair *qp, Request *requests, size_t count);
+uint64_t longest_of(const Request *requests, size_t count);
+int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t longest);
 int post_receives(Receiver *receiver, Request *requests, size_t count);
 int receiver_traverse(Receiver *self, visitproc visit, void *arg);
 

@@ -20,7 +20,7 @@ struct Slot {
     WorkQueue *queue;
     PyObject *memory;
     Resource *ah;
-    uint8_t opcode, state;
+    uint16_t opcode, state; /* not bytes, stores to which might alias anything */
 };
 
 static inline Slot *slot_of(uint64_t device_wr_id)
@@ -33,15 +33,10 @@ static inline Slot *nth_send(const WorkQueue *queue, size_t n)
     return &queue->slots[(queue->oldest + n) & (queue->slot_count - 1)];
 }
 
-static inline void fill(Slot *slot, const Request *request, enum slot_state state)
+static inline void take_holds(Slot *slot, const Request *request)
 {
-    PyObject *memory = request->memory;
-    slot->wr_id = request->wr_id;
-    slot->opcode = request->opcode;
-    slot->state = state;
-    slot->memory = memory;
-    slot->ah = request->ah;
-    if (request->ah)
+    PyObject *memory = slot->memory = request->memory;
+    if ((slot->ah = request->ah))
         hold(request->ah);
     if (!memory)
         return;
@@ -52,6 +47,20 @@ static inline void fill(Slot *slot, const Request *request, enum slot_state stat
     Py_INCREF(memory);
     for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
         hold((Resource *)PyTuple_GetItem(memory, i));
+}
+
+static inline void fill(Slot *slot, const Request *request, enum slot_state state)
+{
+    slot->wr_id = request->wr_id;
+    slot->opcode = request->opcode;
+    slot->state = state;
+    slot->memory = NULL;
+    slot->ah = NULL;
+}
+
+static inline bool names_the_same(const Request *first, const Request *second)
+{
+    return first->memory == second->memory && first->ah == second->ah;
 }
 
 static inline void empty(Slot *slot)
@@ -94,16 +103,18 @@ static inline void retire_receive(Slot *slot)
  * because siw completes a send ahead of an earlier read. */
 static inline void complete_send(WorkQueue *queue, Slot *done)
 {
-    for (size_t n = 0; nth_send(queue, n) != done; n++)
-        if (nth_send(queue, n)->state == UNSIGNALED)
-            retire_send(queue, nth_send(queue, n));
+    size_t mask = queue->slot_count - 1, oldest = queue->oldest, used = queue->used;
+    Slot *slots = queue->slots;
+    for (size_t n = oldest; &slots[n & mask] != done; n++)
+        if (slots[n & mask].state == UNSIGNALED)
+            retire_send(queue, &slots[n & mask]);
     retire_send(queue, done);
-    while (queue->used && nth_send(queue, 0)->state == FREE) {
-        queue->oldest++;
-        queue->used--;
-    }
-    if (queue->unsignaled > queue->used)
-        queue->unsignaled = queue->used; /* they were flushed */
+    for (; used && slots[oldest & mask].state == FREE; used--)
+        oldest++;
+    queue->oldest = oldest;
+    queue->used = used;
+    if (queue->unsignaled > used)
+        queue->unsignaled = used; /* they were flushed */
 }
 
 WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
@@ -126,6 +137,20 @@ WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
     for (size_t i = 0; i < slot_count; i++)
         slots[i] = (Slot){.queue = queue, .next_free = &slots[i + 1]};
     return queue;
+}
+
+/* Makes up the completion that flushing the next outstanding request would give. `cursor` starts
+ * at `queue->oldest`. */
+bool queue_next_flush(const WorkQueue *queue, size_t *cursor, struct ibv_wc *wc)
+{
+    for (; queue->used; ++*cursor) {
+        Slot *slot = &queue->slots[*cursor & (queue->slot_count - 1)];
+        if (slot->state != FREE) {
+            *wc = (struct ibv_wc){.wr_id = (uintptr_t)slot, .status = IBV_WC_WR_FLUSH_ERR};
+            return true;
+        }
+    }
+    return false;
 }
 
 /* For requests that the device has forgotten, after a reset or the end of their queue. */
@@ -211,6 +236,8 @@ Resource *first_closed(const Request *requests, size_t count)
 {
     for (const Request *request = requests; request < requests + count; request++) {
         PyObject *memory = request->memory;
+        if (request > requests && names_the_same(request, request - 1))
+            continue;
         if (request->ah && !is_open(request->ah))
             return request->ah;
         if (!memory)
@@ -236,38 +263,41 @@ static inline bool awaits_answer(const Request *request)
 
 /* Unsignaled sends are freed only by a later completion, so no post may leave them with more than
  * half of the queue or of the room in its CQ. */
-static inline bool would_crowd(const WorkQueue *queue, size_t cq_room_left)
+static inline bool would_crowd(const WorkQueue *queue, size_t unsignaled, size_t cq_room_left)
 {
-    size_t run = queue->unsignaled + 1;
-    return 2 * run >= queue->depth || run > cq_room_left;
+    return 2 * unsignaled >= queue->depth || unsignaled > cq_room_left;
 }
 
+/* A chain is of one opcode and so completes in order. Of a run of requests that name the same
+ * memory, only the last need hold it. */
 void book_sends(WorkQueue *queue, Request *requests, size_t count)
 {
     CompletionQueue *cq = queue->send_cq;
-    size_t room_left = cq_room(cq) - count, used = queue->used;
-    for (size_t i = 0; i < count; i++) {
-        Request *request = &requests[i];
-        Slot *slot = nth_send(queue, used + i);
-        enum slot_state state = request->signaled ? SIGNALED : UNSIGNALED;
-        if (state == UNSIGNALED &&
-            (awaits_answer(request) || (i + 1 == count && would_crowd(queue, room_left))))
-            state = HIDDEN;
-        fill(slot, request, state);
-        if (state == HIDDEN)
-            cq->hidden++;
-        if (state == UNSIGNALED) {
-            queue->unsignaled++;
-            request->send.send_flags &= ~IBV_SEND_SIGNALED;
-        } else {
-            queue->unsignaled = 0;
-            request->send.send_flags |= IBV_SEND_SIGNALED;
-        }
-        request->send.wr_id = (uintptr_t)slot;
-        request->send.next = i + 1 < count ? &requests[i + 1].send : NULL;
-    }
+    Request *last = &requests[count - 1];
+    Slot *slots = queue->slots;
+    size_t mask = queue->slot_count - 1, place = queue->oldest + queue->used;
+    size_t unsignaled = queue->unsignaled;
     queue->used += count;
     cq->reserved += count;
+    for (Request *request = requests; request <= last; request++) {
+        Slot *slot = &slots[place++ & mask];
+        enum slot_state state = request->signaled ? SIGNALED : UNSIGNALED;
+        if (state == UNSIGNALED &&
+            (awaits_answer(request) ||
+             (request == last && would_crowd(queue, unsignaled + 1, cq_room(cq))))) {
+            state = HIDDEN;
+            cq->hidden++;
+        }
+        unsignaled = state == UNSIGNALED ? unsignaled + 1 : 0;
+        fill(slot, request, state);
+        if (request == last || !names_the_same(request, request + 1))
+            take_holds(slot, request);
+        request->send.send_flags = request->flags | (state == UNSIGNALED ? 0 : IBV_SEND_SIGNALED);
+        request->send.wr_id = (uintptr_t)slot;
+        request->send.next = &request[1].send;
+    }
+    last->send.next = NULL;
+    queue->unsignaled = unsignaled;
 }
 
 void book_receives(WorkQueue *queue, Request *requests, size_t count)
@@ -276,6 +306,7 @@ void book_receives(WorkQueue *queue, Request *requests, size_t count)
         Slot *slot = queue->free;
         queue->free = slot->next_free;
         fill(slot, &requests[i], SIGNALED);
+        take_holds(slot, &requests[i]);
         requests[i].receive.wr_id = (uintptr_t)slot;
         requests[i].receive.next = i + 1 < count ? &requests[i + 1].receive : NULL;
     }
@@ -284,8 +315,14 @@ void book_receives(WorkQueue *queue, Request *requests, size_t count)
         queue->feeds[i].cq->reserved += count;
 }
 
-void unbook_sends(WorkQueue *queue, const struct ibv_send_wr *refused)
+void unbook_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *refused)
 {
+    const Request *first_refused = (const Request *)refused;
+    if (refused && first_refused > requests && names_the_same(first_refused, first_refused - 1)) {
+        Slot *last_taken = slot_of(first_refused[-1].send.wr_id); /* it relied on a refused one */
+        if (last_taken->state != FREE)
+            take_holds(last_taken, first_refused);
+    }
     for (; refused; refused = refused->next) {
         retire_send(queue, slot_of(refused->wr_id));
         queue->used--;
@@ -357,6 +394,8 @@ size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, si
                 queues[seen] = slot->queue;
             seen++;
         }
+        if (!LIKELY(wcs[i].status == IBV_WC_SUCCESS) && slot->queue->failed)
+            *slot->queue->failed = true;
         if (slot->queue->send_cq)
             complete_send(slot->queue, slot);
         else

@@ -132,6 +132,22 @@ def test_a_send_posted_after_an_error_is_flushed(rc):
     assert (flushed.wr_id, flushed.opcode, flushed.status) == (4, Opcode.SEND, Status.WR_FLUSH_ERR)
 
 
+def test_a_receive_posted_after_a_failed_one_is_flushed(rc):
+    a, b = rc
+    inbox = b.pd.alloc(1)
+    b.post_recv(inbox)
+    a.post_send(b"too long")
+    assert failure(b.recv_cq) != Status.SUCCESS
+    for wr_id in 1, 2:
+        b.post_recv(inbox, wr_id)
+        (flushed,) = b.recv_cq.wait(1, PATIENCE, check=False)
+        assert (flushed.wr_id, flushed.status, flushed.qp_num) == (
+            wr_id,
+            Status.WR_FLUSH_ERR,
+            b.qp_num,
+        )
+
+
 @pytest.mark.rdma("direct_connect")
 def test_the_error_names_the_cause_and_holds_every_completion_taken(rc):
     a, b = rc

@@ -30,6 +30,17 @@ def test_a_read_fetches_what_it_is_aimed_at(rc, length):
     assert copy.view == b"." + data + b"."
 
 
+def test_a_read_scatters_or_is_refused_but_never_stops_short(rdma_device, rc):
+    a, b = rc
+    source, copy = filled(b, b"abcd", EVERY_RIGHT), a.pd.alloc(4)
+    if rdma_device.limits.max_sge_rd == 1:
+        with pytest.raises(ibpy.InvalidArgument, match="2 pieces.*at most 1"):
+            a.post_read([copy[2:], copy[:2]], source.remote)
+    else:
+        a.post_read([copy[2:], copy[:2]], source.remote)
+        assert (one(a.send_cq).ok, copy.view) == (True, b"cdab")
+
+
 def test_batches_of_writes_and_reads(rc):
     a, b = rc
     source, target, copy = filled(a, b"abcd"), b.pd.alloc(4, EVERY_RIGHT), a.pd.alloc(4)

@@ -50,21 +50,27 @@ def test_the_peer_can_revoke_a_key_with_a_send(bound):
     a, b, _, _, remote = bound
     b.post_recv(b.pd.alloc(4))
     a.post_send(b"done", invalidate=remote.rkey, signaled=False)
-    assert one(b.recv_cq).invalidated_rkey == remote.rkey
+    one(b.recv_cq)
     a.post_write(b"late", remote)
     assert failure(a.send_cq) == Status.REM_ACCESS_ERR
 
 
+def test_the_receiver_is_told_which_key_was_revoked(bound):
+    a, b, _, _, remote = bound
+    b.post_recv(b.pd.alloc(4))
+    a.post_send(b"done", invalidate=remote.rkey)
+    assert one(b.recv_cq).invalidated_rkey == remote.rkey
+
+
 def test_a_window_moves_to_another_region_under_a_new_key(bound):
-    a, b, region, window, remote = bound
+    a, b, _, window, remote = bound
     other = filled(b, b"____", Access.LOCAL_WRITE | Access.MW_BIND)
     b.post_invalidate(window, signaled=False)
     moved = b.post_bind(window, other, Access.REMOTE_WRITE)
     one(b.send_cq)
-    region.close()
     a.post_write(b"next", moved, signaled=False)
     deliver(a, b)
-    assert (moved.rkey != remote.rkey, window.closed, other.view) == (True, False, b"next")
+    assert (moved.rkey != remote.rkey, other.view) == (True, b"next")
 
 
 @pytest.mark.parametrize("closed", ["region", "qp", "reset"])

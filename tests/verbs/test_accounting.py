@@ -170,3 +170,46 @@ def test_an_atomic_needs_eight_aligned_bytes(rc):
         a.post_fetch_add(local, remote, 1)
     with pytest.raises(ibpy.InvalidArgument, match="multiple of 8"):
         a.post_compare_swap(local[:8], remote[4:], 0, 1)
+
+
+@pytest.mark.rdma("srq", "direct_connect")
+def test_closing_qps_under_traffic_costs_their_srq_no_room(rdma_device):
+    pd, cq = rdma_device.alloc_pd(), rdma_device.create_cq(256)
+    srq, inbox = pd.create_srq(32), pd.alloc(1)
+    srq.recv_batch([inbox] * 32).post()
+
+    def reposted():
+        for wc in cq.poll(256):
+            if wc.is_recv:
+                srq.post_recv(inbox)
+
+    def pair():
+        a, b = (pd.create_qp(QPType.RC, send_cq=cq, recv_cq=cq, srq=srq) for _ in "ab")
+        a.connect(b.endpoint)
+        b.connect(a.endpoint)
+        return a, b
+
+    for _ in range(10):
+        a, b = pair()
+        a.batch([b"x"] * 32).post()
+        b.close()
+        a.close()
+        reposted()
+    a, b = pair()
+    a.batch([b"x"] * 32, signal_every=32).post()
+    assert sum(wc.is_recv for wc in cq.wait(33, PATIENCE)) == 32
+
+
+def test_a_reusable_array_reads_like_a_list(rc):
+    a, b = rc
+    post, done, seen = write(a, b), ibpy.Completions(2), []
+    for wr_id in range(3):
+        post(wr_id=wr_id)
+    while len(seen) < 3:
+        count = eventually(lambda: a.send_cq.poll_into(done))
+        done.check()
+        assert done[-1].wr_id == done[count - 1].wr_id
+        seen += [wc.wr_id for wc in done[:count]]
+    with pytest.raises(IndexError):
+        done[count]
+    assert seen == [0, 1, 2]

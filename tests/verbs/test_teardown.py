@@ -1,6 +1,7 @@
 import copy
 import gc
 import itertools
+import signal
 import time
 import weakref
 
@@ -149,3 +150,36 @@ def test_opening_and_closing_everything_leaves_memory_and_descriptors_flat(
     print(f"{objects - objects_before:+} objects, {resident - resident_before:+} bytes")
     assert objects - objects_before < 20
     assert resident - resident_before < 1 << 20
+
+
+@pytest.mark.usefixtures("nothing_leaks")
+def test_ctrl_c_during_teardown_is_raised_and_leaves_nothing(rdma_device_name, monkeypatch):
+    device, _, cq, qp, _ = family(rdma_device_name).values()
+    interruptions = [KeyboardInterrupt, KeyboardInterrupt]
+
+    def once_interrupted(method):
+        def interrupted(self):
+            monkeypatch.setattr(type(self), method.__name__, method)
+            raise interruptions.pop()
+
+        return interrupted
+
+    monkeypatch.setattr(type(cq), "close", once_interrupted(type(cq).close))
+    monkeypatch.setattr(type(qp), "_free", once_interrupted(type(qp)._free))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                device.close()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    device.close()
+    assert (interruptions, cq.closed, qp.closed) == ([], True, True)
+
+
+def test_cqs_that_were_waited_on_keep_one_descriptor_each(rdma_device):
+    before, cqs = descriptors(), [rdma_device.create_cq(1) for _ in range(100)]
+    for cq in cqs:
+        with pytest.raises(ibpy.Timeout):
+            cq.wait(1, 0)
+    assert descriptors() - before <= 100 + 2 * 32
