@@ -143,6 +143,14 @@ class Faults:
         while self._undo:
             self._undo.popitem()[1]()
 
+    def heal(self) -> None:
+        """Ends this port's faults whoever made them. Its addresses and P_Keys stay as they are."""
+        self._set_impairment(Impairment())
+        for kind in Trigger:
+            self._port._set_trigger(kind, 0)
+        self._set_failed(False)
+        self._port.configure(active=True)
+
     def close(self) -> None:
         try:
             self.clear()

@@ -16,10 +16,13 @@ static pthread_mutex_t installing = PTHREAD_MUTEX_INITIALIZER;
 /* The other models of thread-local storage may allocate on first use, which a handler must not. */
 static _Thread_local __attribute__((tls_model("initial-exec"))) sigjmp_buf *volatile escape;
 
-static void on_fault(int signal, siginfo_t *info, UNUSED void *machine)
+static void on_fault(int signal, siginfo_t *info, void *interrupted)
 {
-    if (escape)
+    if (escape) {
+        /* Having sigsetjmp save the mask would cost every copy a system call. */
+        pthread_sigmask(SIG_SETMASK, &((ucontext_t *)interrupted)->uc_sigmask, NULL);
         siglongjmp(*escape, 1);
+    }
     /* Once only: the other handler may well pass the fault back to this one. */
     struct sigaction *previous = &replaced[signal == SIGBUS];
     sigaction(signal, previous, NULL);
@@ -32,10 +35,7 @@ static void on_fault(int signal, siginfo_t *info, UNUSED void *machine)
 /* Called at each registration, because the program may have set its own handlers since. */
 void dma_install_guard(void)
 {
-    struct sigaction ours = {
-        .sa_sigaction = on_fault,
-        .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK,
-    };
+    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     if (pthread_mutex_trylock(&installing))
         return;
     for (unsigned i = 0; i < LENGTH(signals); i++) {

@@ -194,5 +194,6 @@ int slot_open_lanes(struct fabric *fabric, unsigned slot, int flags); /* Like op
 void slot_publish(struct fabric *fabric, unsigned slot);
 void slot_vacate(struct fabric *fabric, unsigned slot);
 bool slot_reap_if_dead(struct fabric *fabric, unsigned slot);
+void slots_reap_dead(struct fabric *fabric);
 void slot_wake(struct fabric *fabric, unsigned slot);
 void slots_announce_change(struct fabric *fabric);

@@ -6,10 +6,16 @@
 static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list nodes = {&nodes, &nodes};
 
+static void give_up_slot(struct node *node)
+{
+    slot_vacate(&node->fabric, node->slot);
+    slots_reap_dead(&node->fabric);
+}
+
 static void destroy(struct node *node)
 {
     if (node->slot)
-        slot_vacate(&node->fabric, node->slot);
+        give_up_slot(node);
     faults_discard_held(node);
     links_close(node);
     capture_close(node);
@@ -136,6 +142,6 @@ __attribute__((destructor)) static void on_exit_with_devices_open(void)
         return;
     LIST_EACH (node, &nodes, struct node, entry)
         if (!node->inherited)
-            slot_vacate(&node->fabric, node->slot);
+            give_up_slot(node);
     pthread_mutex_unlock(&nodes_lock);
 }

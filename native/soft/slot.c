@@ -29,12 +29,18 @@ static bool is_taken(struct fabric *fabric, unsigned slot)
     return atomic_load(&fabric->shared->generations[slot]) % 2;
 }
 
+/* Every node does this when it comes and when it goes, while it has no slot of its own. */
+void slots_reap_dead(struct fabric *fabric)
+{
+    for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++)
+        if (is_taken(fabric, slot))
+            slot_reap_if_dead(fabric, slot);
+}
+
 /* Takes the lowest free slot. Others send to it only after slot_publish. */
 int slot_claim(struct fabric *fabric, unsigned *slot)
 {
-    for (unsigned other = FIRST_SLOT; other <= LAST_SLOT; other++)
-        if (is_taken(fabric, other))
-            slot_reap_if_dead(fabric, other);
+    slots_reap_dead(fabric);
     for (*slot = FIRST_SLOT; *slot <= LAST_SLOT; ++*slot)
         if (set_lock(fabric, *slot, F_WRLCK)) {
             slot_vacate(fabric, *slot);

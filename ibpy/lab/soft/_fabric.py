@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Self
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, printable, quoted
+from ibpy.lab._errors import LabError
 from ibpy.lab.soft._hold import Hold
 from ibpy.lab.soft._native import LIBRARY, MAX_PORTS, Settings, ask_for_path, check, controls
 from ibpy.lab.soft._port import SoftPort, read_settings
@@ -21,6 +23,7 @@ from ibpy.lab.soft._spec import PortSpec, encode_host, store
 VARIABLE = "IBPY_SOFT_FABRIC"
 
 _PRIVATE = "private-"
+_MAPPED_FABRIC = re.compile(r" rw-s .*? (/.*)/fabric$", re.MULTILINE)
 _MAX_NUMBERED_PORTS = 254  # as many as 192.0.2.0/24 has addresses
 
 
@@ -81,6 +84,19 @@ class SoftFabric:
         found = ask_for_path(controls().locate) if directory is None else Path(directory).resolve()
         return cls(found, owned=False)
 
+    @classmethod
+    def of_process(cls, pid: int) -> Self:
+        """Controls the fabric of a running program, or of a running `ibpy lab`."""
+        try:
+            maps = Path(f"/proc/{in_range('pid', pid, 1, 2**31 - 1)}/maps").read_bytes()
+        except OSError:
+            raise LabError(f"you have no process {pid}") from None
+        found = set(_MAPPED_FABRIC.findall(os.fsdecode(maps)))
+        if len(found) != 1:
+            count = "more than one" if found else "no"
+            raise LabError(f"process {pid} is on {count} embedded fabric; name one in {VARIABLE}")
+        return cls.attach(found.pop())
+
     def close(self) -> None:
         """Programs that have a device open keep it, but nobody new can reach them."""
         if self._owned and self._hold.usable:
@@ -95,6 +111,11 @@ class SoftFabric:
 
     def __repr__(self) -> str:
         return f"<SoftFabric {self.directory}>"
+
+    @property
+    def _forgets_faults(self) -> bool:
+        """The default fabric starts afresh once nobody is on it."""
+        return self.directory.name == "default" and not any(self.directory.glob("lanes-*"))
 
     def port(self, name: str) -> SoftPort:
         """The port of a simulated host, or of a device as this process would name it."""
