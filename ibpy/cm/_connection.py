@@ -113,7 +113,7 @@ class Connection:
         """Has `callback(conn)` run once when the connection ends, whichever end ends it.
 
         It runs on a thread of its own, so it may block or close things. If the connection is over
-        already it runs straight away.
+        already it runs straight away. One that is set in `setup` also runs if the handshake fails.
         """
         check_callback("the callback", callback)
         with self._monitor:
@@ -181,9 +181,10 @@ class Connection:
         self._check_link()  # the provider may have seen the end already
 
     def _abandon(self) -> None:
-        """It was never made, so it never ends, and no callback runs."""
+        """Callbacks run for this too, so that they can undo what `setup` did."""
         with self._monitor:
-            self._callbacks.clear()
+            self._closed = True
+            self._end("the handshake failed")
             self.close()
 
     def _check_link(self) -> None:

@@ -6,12 +6,13 @@ import os
 import socket
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path as File
 
 from ibpy import verbs
 from ibpy._errors import VerbsError
-from ibpy.verbs import Device, DeviceInfo, Gid, GidEntry, Transport
+from ibpy.verbs import Device, DeviceInfo, Gid, GidEntry, Port, Transport
 from ibpy.verbs._rdmacm_address import IpAddress, interface_of
 
 _IPOIB_ADDRESS_SIZE = 20
@@ -24,7 +25,7 @@ class _Pool:
     def reset(self) -> None:
         # Reentrant, because the garbage collector may close a connection at any point.
         self._lock = threading.RLock()
-        self._by_name: dict[str | None, Device] = {}
+        self._by_name: dict[str, Device] = {}
         self._users: Counter[Device] = Counter()
 
     def take(self, wanted: Device | str | None) -> Device:
@@ -33,12 +34,15 @@ class _Pool:
                 if wanted in self._users:
                     self._users[wanted] += 1
                 return wanted
-            name = wanted or os.environ.get("IBPY_DEVICE")
-            device = self._by_name.get(name)
-            if device is None or device.closed:
-                device = self._by_name[name] = verbs.open(wanted)
+            name = wanted or os.environ.get("IBPY_DEVICE") or ""
+            device = self._find(name) or verbs.open(wanted)
+            self._by_name[name] = device
             self._users[device] += 1
             return device
+
+    def has(self, name: str) -> bool:
+        with self._lock:
+            return self._find(name) is not None
 
     def give_back(self, device: Device) -> None:
         with self._lock:
@@ -47,6 +51,14 @@ class _Pool:
             elif self._users.pop(device, None):
                 self._by_name = {k: v for k, v in self._by_name.items() if v is not device}
                 device.close()
+
+    def _find(self, name: str) -> Device | None:
+        """On a device with one port, "rxe0" and "rxe0:1" are the same."""
+        for asked, device in list(self._by_name.items()):
+            alias = len(device.ports) == 1 and name in (device.name, port_name(device.port))
+            if (name == asked or alias) and not device.closed:
+                return device
+        return None
 
 
 _pool = _Pool()
@@ -65,23 +77,23 @@ class Lease:
             _pool.give_back(self._held.pop())
 
 
-def port_name(device: Device) -> str:
-    return f"{device.name}:{device.port.number}"
+def port_name(port: Port) -> str:
+    return f"{port.device.name}:{port.number}"
 
 
 def port_with(address: IpAddress) -> str | None:
     """The port, as DEVICE:PORT, whose network interface holds this local address."""
     if address.ip.is_loopback or not (interface := interface_of(address)):
         return None
-    ifindex, guid = socket.if_nametoindex(interface), _ipoib_guid(interface)
-    best, best_rank = None, 0
-    for name, entry in _gids_of(verbs.devices()):
-        # RoCE lists the address itself, iWARP only the interface, and InfiniBand neither.
-        on_interface = entry.ifindex == ifindex or entry.gid.guid == guid
-        rank = on_interface + (entry.gid == Gid(address.ip))
-        if rank > best_rank:
-            best, best_rank = name, rank
-    return best
+    ifindex, guid, gid = socket.if_nametoindex(interface), _ipoib_guid(interface), Gid(address.ip)
+    on_interface = None
+    # RoCE lists the address itself, iWARP only the interface, and InfiniBand neither.
+    for name, entry in _gids_of(sorted(verbs.devices(), key=lambda info: not _pool.has(info.name))):
+        if entry.gid == gid:
+            return name
+        if entry.ifindex == ifindex or entry.gid.guid == guid:
+            on_interface = on_interface or name
+    return on_interface
 
 
 def iwarp_interfaces() -> set[int]:
@@ -89,13 +101,13 @@ def iwarp_interfaces() -> set[int]:
     return {entry.ifindex for _, entry in _gids_of(iwarp)}
 
 
-def _gids_of(devices: list[DeviceInfo]) -> list[tuple[str, GidEntry]]:
-    found = []
+def _gids_of(devices: list[DeviceInfo]) -> Iterator[tuple[str, GidEntry]]:
     for info in devices:
+        found = []
         with suppress(VerbsError), closing(Lease(info.name)) as lease:
-            for port in lease.device.ports:
-                found += [(f"{info.name}:{port.number}", entry) for entry in port.gids()]
-    return found
+            ports = lease.device.ports
+            found = [(port_name(port), entry) for port in ports for entry in port.gids()]
+        yield from found
 
 
 def _ipoib_guid(interface: str) -> int | None:

@@ -7,6 +7,7 @@ import errno
 import math
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -104,9 +105,7 @@ async def dial(
             event = await waiter.call("waiting for the listener", _connect_iwarp, link.id, request)
         else:
             link.id.connect(request)
-            halfway = (
-                waiter.deadline - waiter.remaining / 2 if waiter.timeout < math.inf else math.inf
-            )
+            halfway = time.monotonic() + waiter.remaining / 2
             if other_way and not await waiter.ready(link, halfway) and await other_way():
                 raise Unreachable(errno.ETIMEDOUT, "no rdma_cm listener answers")
             event = await link.next_event(waiter, "waiting for the listener")
@@ -132,6 +131,8 @@ async def admit(draft: Draft, link: CmLink, request: Parameters, waiter: Waiter)
         _ready(conn.qp, link.id, depths, settings)
         link.id.accept(_parameters(conn.qp, settings, wrap(conn.reply, MAX_REPLY), depths))
     except Exception as error:
+        if isinstance(error, VerbsError) and link.id.poll():  # only a goodbye comes this early
+            raise HandshakeError(errno.ECONNRESET, "the client went away during setup") from None
         meaning, reason = excuse(error)
         if isinstance(error, Unavailable):
             meaning = Meaning.USE_SOCKET
@@ -167,7 +168,8 @@ def check_port(cm_id: Id, device: Device) -> None:
     if cm_id.port not in (None, (device.name, device.port.number)):
         raise Unavailable(
             errno.ENODEV,
-            f"rdma_cm puts {cm_id.source.host} on {bound_port(cm_id)}, not on {port_name(device)}",
+            f"rdma_cm puts {cm_id.source.host} on {bound_port(cm_id)}, "
+            f"not on {port_name(device.port)}",
         )
 
 

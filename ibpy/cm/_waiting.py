@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Python runs signal handlers only between sleeps, if the signal went to another thread.
-_LONGEST_SLEEP = 0.25
+# If a signal went to another thread, the main one runs its handler only between sleeps.
+_MAIN_THREADS_SLEEP = 0.25
+_LONGEST_SLEEP = 3600.0
 
 
 class Source(Protocol):
@@ -49,6 +50,11 @@ def seconds(timeout: float | None, name: str = "timeout") -> float:
 
 def until(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 0), _LONGEST_SLEEP)
+
+
+def _nap(timeout: float) -> float:
+    on_main = threading.current_thread() is threading.main_thread()
+    return min(timeout, _MAIN_THREADS_SLEEP) if on_main else timeout
 
 
 def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
@@ -137,10 +143,10 @@ class Blocking(Waiter):
         raise AssertionError("a provider awaited something other than its waiter")
 
     async def _poll(self, fd: int, write: bool, timeout: float) -> bool:
-        return bool(_poller(fd, write).poll(timeout * 1000))
+        return bool(_poller(fd, write).poll(_nap(timeout) * 1000))
 
     async def _join(self, future: futures.Future[Any], timeout: float) -> None:
-        futures.wait([future], timeout)
+        futures.wait([future], _nap(timeout))
 
 
 class Serving(Blocking):
@@ -206,7 +212,7 @@ class Monitor:
         deadline = time.monotonic() + seconds(timeout)
         with self:
             while (taken := take()) is None and time.monotonic() < deadline:
-                self._changed.wait(until(deadline))
+                self._changed.wait(_nap(until(deadline)))
             return taken
 
     async def wait_async(self, take: Callable[[], T | None], timeout: float | None) -> T | None:

@@ -245,6 +245,16 @@ def test_a_callback_may_close_things_and_connect_again(net, caplog):
     eventually(lambda: "ZeroDivisionError" in caplog.text)
 
 
+def test_a_callback_set_in_setup_runs_when_the_handshake_fails(net):
+    def refuse(conn):
+        raise ibpy.cm.Reject
+
+    ended = queue.SimpleQueue()
+    with pytest.raises(ibpy.cm.Rejected):
+        net.pair({"setup": refuse}, setup=lambda conn: conn.on_disconnect(ended.put))
+    assert ended.get(timeout=PATIENCE).disconnect_reason == "the handshake failed"
+
+
 def test_what_a_client_sent_before_it_left_can_still_be_read(net):
     listener = net.listen()
     with net.connect(listener) as client:
