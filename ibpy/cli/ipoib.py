@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
@@ -39,6 +39,7 @@ def command() -> None:
 @_netns_option
 @click.option("--mtu", type=int, help="By default the most that the link carries.")
 @click.option("--pkey", metavar="N", help="The partition. By default the port's first.")
+@click.option("--qkey", metavar="N", help="Keep links on one RoCE network apart.")
 @click.option("--sl", type=int, help="Override the service level of every path.")
 @click.option("--gid-index", type=int, help="Override the choice of GID.")
 @click.option(
@@ -63,27 +64,40 @@ def command() -> None:
 @click.option("--verbose", "-v", is_flag=True, help="Also log paths and port events.")
 def up(name: str, device: str | None, gid_index: int | None, verbose: bool, **options: Any) -> None:
     """Run the interface NAME until SIGINT or SIGTERM."""
-    log = logging.getLogger("ibpy")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.DEBUG if verbose else logging.INFO)
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, _interrupt)
+    with ExitStack() as stack:
+        stack.enter_context(_logging(logging.DEBUG if verbose else logging.INFO))
+        signals = stack.enter_context(_noting_signals())
+        opened = stack.enter_context(verbs.open(device, gid_index=gid_index))
+        interface = stack.enter_context(Interface(name, device=opened, **options))
+        click.echo(_headline(interface.status()), err=True)
+        while not (signals or interface.wait(timeout=0.25)):
+            pass
+
+
+@contextmanager
+def _logging(level: int) -> Iterator[None]:
+    log, handler = logging.getLogger("ibpy"), logging.StreamHandler()
+    before = log.level
+    log.addHandler(handler)
+    log.setLevel(level)
     try:
-        with ExitStack() as stack:
-            if gid_index is not None:
-                device = stack.enter_context(verbs.open(device, gid_index=gid_index))  # type: ignore[assignment]
-            interface = stack.enter_context(Interface(name, device=device, **options))
-            log.info("%s", _headline(interface.status()))
-            interface.wait()
-    except KeyboardInterrupt:
-        pass
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(before)
 
 
-def _interrupt(*_: object) -> None:
-    """The first signal begins a tidy stop, and a second one ends the process."""
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_DFL)
-    raise KeyboardInterrupt
+@contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Yields the signals that have come. An exception could be lost, or cut a clean-up short."""
+    noted: list[int] = []
+    stops = signal.SIGINT, signal.SIGTERM
+    before = {stop: signal.signal(stop, lambda number, _: noted.append(number)) for stop in stops}
+    try:
+        yield noted
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
 
 
 @command.command(epilog="Example: ibpy ipoib status ib0 --json")

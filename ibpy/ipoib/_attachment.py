@@ -97,7 +97,7 @@ class Attachment:
     def receive(self, offer: Offer) -> None:
         if self.connected and self.datagram:
             self.connected.receive(offer)
-        elif offer.port:
+        elif offer.asking:
             self._sender.send_message(Offer.declining(self.address), offer.sender)
 
     def traffic(self, link: LinkAddress) -> int:

@@ -6,8 +6,9 @@ import errno
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from ipaddress import ip_address
 from typing import Any
@@ -28,6 +29,7 @@ from ibpy.ipoib._datapath import MOST_INLINE, Hop, Lane
 from ibpy.ipoib._dialling import CONNECT_SECONDS, Action, Dial, Dialler, SendOffer
 from ibpy.ipoib._frames import HEADER_SIZE, Offer
 from ibpy.ipoib._settings import CONNECTED_MTU, DEFAULT_PORT, MOST_CONNECTIONS, HostPort
+from ibpy.ipoib._workers import Workers
 from ibpy.verbs._identifiers import same_partition
 
 _DIALS_AT_ONCE = 16
@@ -54,7 +56,7 @@ class Connected:
         self._lanes_lock = threading.Lock()
         self._closed = False
         self._dialler = Dialler(hello.sender, context.settings.peers)
-        self._dials = ThreadPoolExecutor(_DIALS_AT_ONCE, "ibpy-dial")
+        self._dials = Workers("ibpy-dial", _DIALS_AT_ONCE)
         self._server = self._listen(host)
         self.listening_on = HostPort(*self._server.address[:2])
         # A peer cannot dial "any address", so an offer names the port's own.
@@ -70,7 +72,7 @@ class Connected:
             self._closed = True
         self._server.close()
         self._acceptor.join()
-        self._dials.shutdown(wait=False, cancel_futures=True)
+        self._dials.close(wait=False)
         for connection in list(self._lanes.values()):
             self._drop(connection)
 
@@ -87,7 +89,7 @@ class Connected:
     def receive(self, offer: Offer) -> None:
         if offer.sender in self.connections or offer.sender == self._hello.sender:
             return
-        if offer.port and len(self.connections) >= MOST_CONNECTIONS:
+        if offer.asking and len(self.connections) >= MOST_CONNECTIONS:
             self._send_offer(Offer.declining(self._hello.sender), offer.sender)
         else:
             self._perform(self._dialler.receive(offer, now=time.monotonic()))
@@ -103,11 +105,8 @@ class Connected:
             self._drop(connection, "the neighbour has gone")
 
     def tick(self, now: float) -> None:
-        connections = list(self._lanes.values())
-        for connection in connections:
-            if not connection.hop and now >= connection.deadline:
-                self._drop(connection)
-        reached = {connection.peer for connection in connections if connection.peer}
+        self._drop_abandoned(now)
+        reached = {connection.peer for connection in list(self._lanes.values()) if connection.peer}
         self._perform(self._dialler.expire(reached, now=now))
 
     def greeted(self, lane: Lane) -> None:
@@ -173,7 +172,7 @@ class Connected:
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, SendOffer):
-                self._send_offer(self._offer, action.to)
+                self._send_offer(replace(self._offer, asking=action.asking), action.to)
             elif isinstance(action, Dial):
                 work, then = partial(self._dial, action.address), partial(self._dialled, action)
                 self._context.loop.delegate(self._dials, work, then)
@@ -186,6 +185,7 @@ class Connected:
 
     def _dialled(self, dial: Dial, outcome: Future[cm.Connection]) -> None:
         reached, failure = None, None
+        self._drop_abandoned(time.monotonic())
         try:
             reached = self._established(outcome.result())
         except FAILURES as error:
@@ -244,6 +244,11 @@ class Connected:
         self._context.log.info("connected to %s through %s", peer, connection.managed.provider)
         self._reconsider(peer)
         self._listener.connected()
+
+    def _drop_abandoned(self, now: float) -> None:
+        for connection in list(self._lanes.values()):
+            if not connection.hop and (connection.managed.closed or now >= connection.deadline):
+                self._drop(connection)
 
     def _drop(self, connection: Connection, cause: str | None = None) -> None:
         if not self._lanes.pop(connection.lane.number, None):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ from ibpy.ipoib._addresses import LinkAddress
 from ibpy.ipoib._datapath import Datapath
 from ibpy.ipoib._loop import Loop
 from ibpy.ipoib._settings import Settings
+from ibpy.ipoib._workers import Workers
 from ibpy.verbs import Device
 
 FAILURES = (Error, OSError)
@@ -44,9 +44,9 @@ class Context:
     datapath: Datapath
     loop: Loop
     log: Log
-    lookups: Executor
+    lookups: Workers
     """For blocking calls that may run side by side."""
-    joins: Executor
+    joins: Workers
     """For joins and leaves, which must run in order."""
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from ibpy.ipoib._addresses import BROADCAST, LinkAddress, group_address
 from ibpy.ipoib._context import FAILURES, Context, Listener
 from ibpy.ipoib._datapath import MOST_INLINE, Hop, Lane
-from ibpy.ipoib._fabric import Membership, open_fabric
+from ibpy.ipoib._fabric import Ethernet, Fabric, InfiniBand, Membership, is_roce
 from ibpy.ipoib._frames import HEADER_SIZE
 from ibpy.ipoib._groups import Action, GroupTable, Join
 from ibpy.ipoib._neighbours import MOST_NEIGHBOURS
@@ -45,9 +45,7 @@ class Datagram:
         self._broadcast = group_address(BROADCAST, pkey)
 
         with ExitStack() as stack:
-            refresh = partial(context.loop.post, self.refresh)
-            self._fabric = open_fabric(context.device.port, source, pkey, refresh)
-            stack.enter_context(closing(self._fabric))
+            self._fabric = stack.enter_context(closing(self._open_fabric(pkey)))
             self._link = self._fabric.join(self._broadcast.gid, send_only=False)
             self.mtu = self._link.path.mtu - HEADER_SIZE
             self.qp = context.datapath.pd.create_qp(
@@ -99,6 +97,10 @@ class Datagram:
             self._install(link, route.path, route.hop.destination)
 
     def forget(self, link: LinkAddress) -> None:
+        self._lookups.discard(link)
+        self._close_hop(link)
+
+    def _close_hop(self, link: LinkAddress) -> None:
         if route := self.routes.pop(link, None):
             route.hop.closed = True
 
@@ -128,6 +130,12 @@ class Datagram:
     def failed(self, lane: Lane, cause: str) -> None:
         self._context.loop.post(self._restart, f"the queue pair failed: {cause}")
 
+    def _open_fabric(self, pkey: int) -> Fabric:
+        context, port = self._context, self._context.device.port
+        if is_roce(context.device):
+            return Ethernet(port, self._source, context.settings.qkey)
+        return InfiniBand(port, self._source, pkey, partial(context.loop.post, self.refresh))
+
     def _restart(self, cause: str) -> None:
         if not self._closed:
             self._listener.restart(cause)
@@ -142,7 +150,7 @@ class Datagram:
         return path, self._context.datapath.pd.create_ah(path).to(link.qp_num, self.qkey)
 
     def _install(self, link: LinkAddress, path: Path, destination: Destination | None) -> None:
-        self.forget(link)
+        self._close_hop(link)
         if len(self.routes) >= 2 * MOST_NEIGHBOURS:
             self.forget(next(old for old in self.routes if not old.is_group))
         mtu = min(self.mtu, path.mtu - HEADER_SIZE)
@@ -162,9 +170,12 @@ class Datagram:
         return True
 
     def _looked_up(self, link: LinkAddress, outcome: Future[tuple[Path, Destination]]) -> None:
-        self._lookups.discard(link)
         if self._closed:
             return
+        if link not in self._lookups:  # it was forgotten meanwhile, so whoever waits asks anew
+            self._listener.hop_ready(link)
+            return
+        self._lookups.remove(link)
         try:
             path, destination = outcome.result()
         except FAILURES as error:
@@ -187,7 +198,7 @@ class Datagram:
             else:
                 self.forget(action.group)
                 self._attach()
-                context.joins.submit(self._fabric.leave, action.group.gid)
+                context.joins.submit(partial(self._fabric.leave, action.group.gid))
                 context.loop.post(self._listener.hop_ready, action.group)  # waiters ask anew
 
     def _join(self, join: Join) -> tuple[Path, Destination]:

@@ -1,8 +1,9 @@
 """When to dial, and whom. No I/O and no clock.
 
-Where there are datagrams, a node with traffic for a neighbour sends it an offer. Of the two, the
-one with the greater link address dials, and the other answers with an offer of its own, so their
-connects never cross. A neighbour that declines or stays silent, as Linux does, gets datagrams.
+Where there are datagrams, a node with traffic for a neighbour asks it for an offer, and dials the
+address in that. So the connection takes the path, and the SL, of the traffic that caused it. If
+both ask at once, the greater link address dials. One that declines or stays silent, as Linux does,
+gets datagrams.
 
 Peers that the user named are dialled until they answer. Two of those may dial each other at once.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TypeAlias
 
 from ibpy.ipoib._addresses import LinkAddress
@@ -18,7 +20,6 @@ from ibpy.ipoib._frames import Offer
 from ibpy.ipoib._settings import HostPort
 
 MOST_ATTEMPTS = 1024
-OFFER_SECONDS = 0.4
 SILENCE_SECONDS = 2.0
 CONNECT_SECONDS = 10.0
 REST_SECONDS = 15.0
@@ -28,6 +29,7 @@ LONGEST_REDIAL_SECONDS = 4.0
 @dataclass(frozen=True, slots=True)
 class SendOffer:
     to: LinkAddress
+    asking: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +50,17 @@ class Reconsider:
 Action: TypeAlias = SendOffer | Dial | Reconsider
 
 
+class _Stage(Enum):
+    ASKING = auto()
+    DIALLING = auto()
+    BEING_DIALLED = auto()
+    RESTING = auto()
+
+
 @dataclass(slots=True)
 class _Attempt:
+    stage: _Stage
     deadline: float
-    offer_at: float
-    answered: bool = False
-    dialling: bool = False
-    resting: bool = False
 
 
 @dataclass(slots=True)
@@ -72,32 +78,29 @@ class Dialler:
         self._peers = {address: _Peer() for address in peers}
 
     def is_connecting(self, link: LinkAddress) -> bool:
-        return link in self._attempts and not self._attempts[link].resting
+        return link in self._attempts and self._attempts[link].stage is not _Stage.RESTING
 
     def want(self, link: LinkAddress, *, now: float) -> list[Action]:
         """There is traffic for a neighbour that has no connection."""
         if link in self._attempts or len(self._attempts) >= MOST_ATTEMPTS:
             return []
-        self._attempts[link] = _Attempt(now + SILENCE_SECONDS, now + OFFER_SECONDS)
-        return [SendOffer(link)]
+        self._attempts[link] = _Attempt(_Stage.ASKING, now + SILENCE_SECONDS)
+        return [SendOffer(link, asking=True)]
 
     def receive(self, offer: Offer, *, now: float) -> list[Action]:
         link = offer.sender
         if not offer.port:
             return self._rest(link, now)
-        if not self.is_connecting(link):
-            if len(self._attempts) >= MOST_ATTEMPTS:
-                return []
-            self._attempts[link] = _Attempt(now, now)
-        attempt = self._attempts[link]
-        if not attempt.answered:
-            attempt.answered, attempt.deadline = True, now + CONNECT_SECONDS
-        if self._ours < link:
-            return [SendOffer(link)]
-        if attempt.dialling:
+        attempt = self._attempts.get(link)
+        if attempt and attempt.stage is _Stage.DIALLING:
             return []
-        attempt.dialling = True
-        return [Dial(HostPort(str(offer.host), offer.port), link)]
+        if attempt and attempt.stage is _Stage.ASKING and not (offer.asking and self._ours < link):
+            self._attempts[link] = _Attempt(_Stage.DIALLING, now + CONNECT_SECONDS)
+            return [Dial(HostPort(str(offer.host), offer.port), link)]
+        if not offer.asking or (not attempt and len(self._attempts) >= MOST_ATTEMPTS):
+            return []
+        self._attempts[link] = _Attempt(_Stage.BEING_DIALLED, now + CONNECT_SECONDS)
+        return [SendOffer(link, asking=False)]
 
     def dialled(self, dial: Dial, reached: LinkAddress | None, *, now: float) -> list[Action]:
         """`reached` is who answered, if anyone did."""
@@ -117,16 +120,16 @@ class Dialler:
         self._attempts.pop(link, None)
 
     def expire(self, connected: Container[LinkAddress], *, now: float) -> list[Action]:
+        """Call it about twice a second: each call repeats the questions that are unanswered."""
         actions: list[Action] = []
         for link, attempt in list(self._attempts.items()):
-            if now >= attempt.deadline and attempt.resting:
+            if now >= attempt.deadline and attempt.stage is _Stage.RESTING:
                 self.forget(link)
                 actions.append(Reconsider(link))
             elif now >= attempt.deadline:
                 actions += self._rest(link, now)
-            elif now >= attempt.offer_at and not (attempt.resting or attempt.answered):
-                attempt.offer_at = now + OFFER_SECONDS
-                actions.append(SendOffer(link))
+            elif attempt.stage is _Stage.ASKING:
+                actions.append(SendOffer(link, asking=True))
         for address, peer in self._peers.items():
             settled = peer.link == self._ours or peer.link in connected
             if now >= peer.dial_at and not (peer.dialling or settled):
@@ -137,5 +140,5 @@ class Dialler:
     def _rest(self, link: LinkAddress, now: float) -> list[Action]:
         if not self.is_connecting(link):
             return []
-        self._attempts[link] = _Attempt(now + REST_SECONDS, now, resting=True)
+        self._attempts[link] = _Attempt(_Stage.RESTING, now + REST_SECONDS)
         return [Reconsider(link)]

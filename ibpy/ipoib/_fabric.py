@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ibpy._errors import VerbsError
 from ibpy.ipoib._addresses import ALL_NODES
-from ibpy.verbs import Gid, GidEntry, LinkLayer, Path, Port
+from ibpy.verbs import Device, Feature, Gid, LinkLayer, Path, Port
 from ibpy.verbs._rdmacm import Unavailable
 from ibpy.verbs._rdmacm_groups import Groups
 from ibpy.verbs._rdmacm_route import resolve_route
@@ -44,15 +44,15 @@ class Fabric(Protocol):
     def close(self) -> None: ...
 
 
-def open_fabric(port: Port, source: GidEntry, pkey: int, on_change: Callable[[], None]) -> Fabric:
-    """`on_change` is called, on any thread, when earlier answers may have become wrong."""
-    if port.query().link_layer is LinkLayer.INFINIBAND:
-        return InfiniBand(port, source.gid, pkey, on_change)
-    return Ethernet(port, source.gid)
+def is_roce(device: Device) -> bool:
+    return device.supports(Feature.UD) and device.port.query().link_layer is LinkLayer.ETHERNET
 
 
 class InfiniBand:
-    """The subnet administrator decides everything."""
+    """The subnet administrator decides everything.
+
+    `on_change` is called, on any thread, when earlier answers may have become wrong.
+    """
 
     def __init__(self, port: Port, source: Gid, pkey: int, on_change: Callable[[], None]) -> None:
         from ibpy.sa import SAClient
@@ -97,8 +97,9 @@ class Ethernet:
     the host discards. rdma_cm makes the IGMP join; a device that it does not know needs none.
     """
 
-    def __init__(self, port: Port, source: Gid) -> None:
+    def __init__(self, port: Port, source: Gid, qkey: int | None) -> None:
         self._port, self._source = port, source
+        self._qkey = _ETHERNET_QKEY if qkey is None else qkey
         self._mtu = port.query().active_mtu
         self._users: defaultdict[Gid, set[Gid]] = defaultdict(set)
         self._igmp: Groups | None = None
@@ -117,7 +118,7 @@ class Ethernet:
             self._igmp.join(group, send_only=send_only) if self._igmp else self._plain_path(group)
         )
         self._users[group].add(mgid)
-        return Membership(path, _ETHERNET_QKEY)
+        return Membership(path, self._qkey)
 
     def leave(self, mgid: Gid) -> None:
         group = self._ip_group(mgid)
@@ -134,7 +135,8 @@ class Ethernet:
     def _ip_group(self, mgid: Gid) -> Gid:
         if self._source.ip.version == 6:  # rdma_cm cannot join these, but every host is in this one
             return Gid(ALL_NODES)
-        return Gid(_ETHERNET_GROUPS[zlib.crc32(mgid) % _ETHERNET_GROUPS.num_addresses])
+        digest = zlib.crc32(mgid + self._qkey.to_bytes(4))
+        return Gid(_ETHERNET_GROUPS[digest % _ETHERNET_GROUPS.num_addresses])
 
     def _plain_path(self, gid: Gid) -> Path:
         return Path(dgid=gid, sgid=self._source, mtu=self._mtu)

@@ -19,7 +19,7 @@ _ARP = struct.Struct("!6sH20s4s20s4s")
 _ARP_OVER_INFINIBAND = struct.pack("!HHBB", 32, 0x0800, 20, 4)
 _ND = struct.Struct("!BBxxBxxx16s")
 _ND_ADDRESS_OPTION = struct.Struct("!BBxx20s")
-_OFFER = struct.Struct("!5s20s16sH")
+_OFFER = struct.Struct("!5s?20s16sH")
 _OFFER_VERSION = b"ibpy\x01"
 
 
@@ -169,6 +169,8 @@ class Offer:
     host: IP
     port: int
     """0 declines: the sender is in datagram mode, or has no room."""
+    asking: bool = False
+    """The sender wants to dial, and needs an offer in return."""
 
     @classmethod
     def declining(cls, sender: LinkAddress) -> Self:
@@ -180,15 +182,15 @@ class Offer:
             raise BadFrame("unknown_type")
         if len(body) < _OFFER.size:
             raise BadFrame("bad_offer")
-        _, sender, host, port = _OFFER.unpack_from(body)
-        offer = cls(LinkAddress.unpack(sender), Gid(host).ip, port)
+        _, asking, sender, host, port = _OFFER.unpack_from(body)
+        offer = cls(LinkAddress.unpack(sender), Gid(host).ip, port, asking)
         if not offer.sender.is_node or offer.host.is_multicast:
             raise BadFrame("bad_offer")
         return offer
 
     def frame(self) -> bytes:
-        body = _OFFER.pack(_OFFER_VERSION, self.sender.pack(), Gid(self.host), self.port)
-        return _header(FrameType.OFFER) + body
+        fields = self.asking, self.sender.pack(), Gid(self.host), self.port
+        return _header(FrameType.OFFER) + _OFFER.pack(_OFFER_VERSION, *fields)
 
 
 Message: TypeAlias = Arp | Nd | Offer

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import atexit
 import errno
+import math
 import os
 import threading
 import time
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from ibpy import verbs
 from ibpy._errors import ClosedError, InvalidArgument, NotSupported, Timeout
-from ibpy._text import in_range
+from ibpy._text import in_range, parse_int
 from ibpy.completion import (
     DEFAULT_LAYOUT,
     DEFAULT_SENDER,
@@ -33,16 +34,19 @@ from ibpy.ipoib._datagram import RECEIVES_PER_SEND
 from ibpy.ipoib._datapath import Datapath, Hop
 from ibpy.ipoib._driver import Driver
 from ibpy.ipoib._errors import LinkError
+from ibpy.ipoib._fabric import is_roce
 from ibpy.ipoib._host import Host
 from ibpy.ipoib._loop import Inbox, Loop
 from ibpy.ipoib._namespace import NamespaceLike
 from ibpy.ipoib._settings import HostPortLike, Mode, Settings
 from ibpy.ipoib._status import FORMAT, StatusServer
+from ibpy.ipoib._workers import Workers
 from ibpy.verbs import Device, Feature
 from ibpy.verbs._identifiers import parse_pkey
 
 _PACKET_INBOX, _FRAME_INBOX = 256, 1024
 _LOOKUP_THREADS = 8
+_WAIT_SLICE = 0.25
 _LEAST_QUEUE_DEPTH, _MOST_QUEUE_DEPTH = 8, 8192
 
 
@@ -59,6 +63,7 @@ class Interface:
         netns: The network namespace to make it in: a name, a path or a `Namespace`.
         mtu: By default the most that the link carries.
         pkey: The partition. By default the port's first.
+        qkey: Keeps links on one RoCE network apart: only nodes with equal keys hear each other.
         sl: Overrides the service level of every path.
         mode: "connected" uses RC between ibpy nodes, for an MTU of up to 65520. The default is
             "datagram", unless `peers` or `listen` is given.
@@ -84,6 +89,7 @@ class Interface:
         netns: NamespaceLike = None,
         mtu: int | None = None,
         pkey: int | str | None = None,
+        qkey: int | str | None = None,
         sl: int | None = None,
         mode: Mode | None = None,
         peers: Iterable[HostPortLike] = (),
@@ -104,6 +110,7 @@ class Interface:
             if mtu is None
             else in_range("mtu", mtu, _settings.LEAST_MTU, _settings.CONNECTED_MTU),
             pkey=None if pkey is None else parse_pkey(pkey),
+            qkey=None if qkey is None else parse_int("a Q_Key", qkey, 0, 2**31 - 1),
             sl=None if sl is None else in_range("sl", sl, 0, 15),
             mode=_settings.parse_mode(mode, connects=bool(peers or listen)),
             peers=peers,
@@ -113,7 +120,7 @@ class Interface:
         self._log = Log(name)
         self._pid = os.getpid()
         self._ended: Future[None] = Future()
-        self._waiters = 0
+        self._awaited = False
         handling = {"layout": layout, "strategy": strategy, "sender": sender, "budget": budget}
         with ExitStack() as stack:
             self._device = (
@@ -182,13 +189,15 @@ class Interface:
         Raises:
             LinkError: It closed by itself: the device failed, or someone deleted the interface.
         """
-        self._waiters += 1
-        try:
-            if wait([self._ended], timeout).done:
-                self._ended.result()
-        finally:
-            self._waiters -= 1
-        return self.closed
+        self._awaited = True
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        # In slices, because a signal that reaches another thread does not interrupt a wait.
+        while not self.closed and (left := deadline - time.monotonic()) > 0:
+            wait([self._ended], min(left, _WAIT_SLICE))
+        if not self.closed:
+            return False
+        self._ended.result()
+        return True
 
     def close(self) -> None:
         """Removes the interface. Closing again does nothing."""
@@ -232,10 +241,8 @@ class Interface:
             **handling,
         )
         stack.enter_context(closing(self._datapath))
-        lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "ibpy-lookup")
-        joins = ThreadPoolExecutor(1, "ibpy-join")
-        for executor in (lookups, joins):
-            stack.callback(executor.shutdown, cancel_futures=True)
+        lookups = stack.enter_context(closing(Workers("ibpy-lookup", _LOOKUP_THREADS)))
+        joins = stack.enter_context(closing(Workers("ibpy-join", 1)))
         context = Context(settings, device, self._datapath, loop, self._log, lookups, joins)
         self._driver = Driver(context, host, stack.enter_context(closing(device.events())))
         stack.enter_context(closing(self._driver))
@@ -289,7 +296,7 @@ class Interface:
             return
         error = LinkError(f"{self.name} has stopped: {_explain(failure)}")
         error.__cause__ = failure
-        if not self._waiters:
+        if not self._awaited:  # else the caller will hear of it from `wait`
             expected = isinstance(failure, FAILURES)
             self._log.error(
                 "stopped: %s", _explain(failure), exc_info=None if expected else failure
@@ -302,6 +309,8 @@ class Interface:
 
 
 def _check_fit(device: Device, settings: Settings) -> None:
+    if settings.qkey is not None and not is_roce(device):
+        raise InvalidArgument(f"a Q_Key can be chosen only on RoCE, which {device.name} is not")
     if device.supports(Feature.UD):
         if settings.pkey:
             device.port.pkey_index(settings.pkey)

@@ -8,9 +8,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import partial
 from typing import Protocol, TypeVar
+
+from ibpy.ipoib._workers import Workers
 
 T = TypeVar("T")
 
@@ -48,15 +50,10 @@ class Loop:
         return answer
 
     def delegate(
-        self, executor: Executor, work: Callable[[], T], then: Callable[[Future[T]], object]
+        self, workers: Workers, work: Callable[[], T], then: Callable[[Future[T]], object]
     ) -> None:
         """Does blocking work elsewhere, and hands its outcome to `then` on the loop."""
-
-        def finished(outcome: Future[T]) -> None:
-            if not outcome.cancelled():
-                self.post(then, outcome)
-
-        executor.submit(work).add_done_callback(finished)
+        workers.submit(work).add_done_callback(partial(self.post, then))
 
     def stop(self, error: BaseException | None = None) -> None:
         """Makes `run` return, or raise `error`."""

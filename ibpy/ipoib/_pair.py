@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import socket
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from ibpy import verbs
 from ibpy._errors import Timeout
+from ibpy.ipoib._fabric import is_roce
 from ibpy.ipoib._interface import Interface
 from ibpy.ipoib._ip import IPV6_LEAST_MTU
 from ibpy.ipoib._namespace import Namespace
@@ -57,6 +59,8 @@ def linked_pair(
             device if isinstance(device, Device) else stack.enter_context(verbs.open(device))
             for device in (first, second)
         ]
+        if is_roce(devices[0]):  # other pairs have the same addresses, and may share the network
+            options.setdefault("qkey", secrets.randbits(31))
         if devices[0].supports(Feature.UD):
             one = stack.enter_context(node(devices[0], 1, **options))
         else:

@@ -39,6 +39,7 @@ class Settings:
     addresses: tuple[IPInterface, ...]
     mtu: int | None
     pkey: int | None
+    qkey: int | None
     sl: int | None
     mode: Mode
     peers: tuple[HostPort, ...]

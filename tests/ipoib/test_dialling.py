@@ -15,8 +15,8 @@ LESSER, GREATER = (LinkAddress(qp_num, Gid("fe80::1")) for qp_num in (10, 20))
 PEER = HostPort("192.0.2.1", 4755)
 
 
-def offer(sender):
-    return Offer(sender, IPv4Address(PEER.host), PEER.port)
+def offer(sender, asking):
+    return Offer(sender, IPv4Address(PEER.host), PEER.port, asking)
 
 
 def run(dialler, start, end, connected=()):
@@ -25,30 +25,44 @@ def run(dialler, start, end, connected=()):
     return [(now, action) for now in times for action in dialler.expire(connected, now=now)]
 
 
-def test_when_both_want_a_connection_only_the_greater_address_dials_and_only_once():
+@pytest.mark.parametrize(("ours", "theirs"), [(LESSER, GREATER), (GREATER, LESSER)])
+def test_the_one_with_traffic_dials_and_only_once(ours, theirs):
+    asker, asked = Dialler(ours, []), Dialler(theirs, [])
+    assert asker.want(theirs, now=0) == [SendOffer(theirs, asking=True)]
+    assert asked.receive(offer(ours, asking=True), now=0) == [SendOffer(ours, asking=False)]
+    assert asked.want(ours, now=0) == []
+    assert asker.receive(offer(theirs, asking=False), now=0) == [Dial(PEER, theirs)]
+    assert asker.receive(offer(theirs, asking=False), now=0) == []
+
+
+def test_when_both_ask_at_once_the_greater_address_dials():
     lesser, greater = Dialler(LESSER, []), Dialler(GREATER, [])
-    assert lesser.want(GREATER, now=0) == [SendOffer(GREATER)]
-    assert greater.want(LESSER, now=0) == [SendOffer(LESSER)]
-    assert lesser.receive(offer(GREATER), now=0) == [SendOffer(GREATER)]
-    assert greater.receive(offer(LESSER), now=0) == [Dial(PEER, LESSER)]
-    assert greater.receive(offer(LESSER), now=0) == []
+    lesser.want(GREATER, now=0)
+    greater.want(LESSER, now=0)
+    assert lesser.receive(offer(GREATER, True), now=0) == [SendOffer(GREATER, asking=False)]
+    assert greater.receive(offer(LESSER, True), now=0) == [Dial(PEER, LESSER)]
+
+
+def test_an_offer_that_was_not_asked_for_is_not_dialled():
+    assert Dialler(GREATER, []).receive(offer(LESSER, asking=False), now=0) == []
 
 
 def test_a_silent_neighbour_gets_datagrams_and_is_asked_again_later():
     dialler = Dialler(GREATER, [])
     dialler.want(LESSER, now=0)
-    asked = [(now, SendOffer(LESSER)) for now in (0.5, 1, 1.5)]
+    asked = [(now, SendOffer(LESSER, True)) for now in (0, 0.5, 1, 1.5)]
     assert run(dialler, 0, 3) == [*asked, (2, Reconsider(LESSER))]
     assert (dialler.want(LESSER, now=3), dialler.is_connecting(LESSER)) == ([], False)
     assert run(dialler, 3, 60) == [(2 + _dialling.REST_SECONDS, Reconsider(LESSER))]
-    assert dialler.want(LESSER, now=60) == [SendOffer(LESSER)]
+    assert dialler.want(LESSER, now=60) == [SendOffer(LESSER, True)]
 
 
 def test_a_refusal_or_a_failed_dial_ends_the_wait_at_once():
     declined, failed = Dialler(GREATER, []), Dialler(GREATER, [])
     declined.want(LESSER, now=0)
+    failed.want(LESSER, now=0)
     assert declined.receive(Offer.declining(LESSER), now=0) == [Reconsider(LESSER)]
-    (dial,) = failed.receive(offer(LESSER), now=0)
+    (dial,) = failed.receive(offer(LESSER, False), now=0)
     assert failed.dialled(dial, None, now=0) == [Reconsider(LESSER)]
 
 

@@ -1,0 +1,40 @@
+import pytest
+
+from ibpy.ipoib import LinkError, Namespace
+from ibpy.ipoib._pair import linked_pair
+from ibpy.lab.faults import Faults
+from ibpy.lab.soft import SoftFabric
+from ibpy.testing._selection import peer_of
+
+
+@pytest.fixture(scope="session")
+def privilege():
+    try:
+        Namespace().close()
+    except LinkError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def devices(rdma_device_name, privilege):
+    return rdma_device_name, peer_of(rdma_device_name) or rdma_device_name
+
+
+@pytest.fixture(scope="module")
+def link(devices):
+    """Two nodes that the tests of a module share. Whoever changes them changes them back."""
+    with linked_pair(*devices) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def soft_fabric(privilege):
+    """A fabric for this test alone."""
+    with SoftFabric.create() as fabric, fabric.activated():
+        yield fabric
+
+
+@pytest.fixture
+def soft_faults(soft_fabric):
+    with Faults("soft0", soft_fabric) as faults:
+        yield faults

@@ -1,0 +1,150 @@
+import signal
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+import ibpy
+from ibpy import cm
+from ibpy.ipoib import Namespace, _connected
+from ibpy.ipoib._pair import await_reachable, host_address, linked_pair, node
+from ibpy.ipoib._settings import parse_host_port
+from tests.ipoib.traffic import (
+    Transfer,
+    daemon,
+    drops,
+    eventually,
+    iperf3,
+    new_socket,
+    ping,
+    run,
+    transfer,
+)
+
+
+def connections(node):
+    return [entry["link_address"] for entry in node.interface.status()["connections"]]
+
+
+def are_connected_once(a, b):
+    lanes = [len(x.interface._driver.forwarder.attachment.connected._lanes) for x in (a, b)]
+    return lanes == [1, 1] and connections(a) == [b.interface.status()["link_address"]]
+
+
+@pytest.fixture(scope="module")
+def link(devices):
+    with linked_pair(*devices, mode="connected") as nodes:
+        yield nodes
+
+
+@pytest.mark.rdma
+def test_the_largest_packet_crosses_whole(link):
+    a, b = link
+    assert a.interface.mtu == 65520
+    ping(a, b.address, "-Mdo -s65492")
+    ping(b, a.address6, "-Mdo -s65472")
+    eventually(lambda: are_connected_once(a, b))
+
+
+@pytest.mark.rdma
+@pytest.mark.parametrize("options", ["", "--udp --bitrate 4M --length 1400"], ids=["tcp", "udp"])
+def test_iperf3_both_ways_at_once(link, options):
+    assert min(iperf3(*link, options)) > 10_000
+
+
+@pytest.mark.rdma
+@pytest.mark.parametrize(("strategy", "layout"), [("napi", "split-lazy"), ("softirq", "shared")])
+def test_credits_keep_floods_both_ways_within_the_receives(devices, strategy, layout):
+    options = {"mode": "connected", "strategy": strategy, "layout": layout}
+    with linked_pair(*devices, **options) as (a, b), ExitStack() as stack:
+        eventually(lambda: are_connected_once(a, b))
+        before = [x.interface._driver.forwarder.attachment.connected._lanes.copy() for x in (a, b)]
+        ends = [stack.enter_context(new_socket(x, x.address)) for x in (a, b)]
+        for end in ends:
+            end.bind(("", 9000))
+        while min(x.interface.stats()["rx_packets"] for x in (a, b)) < 1500:
+            for end, other in zip(ends, (b, a), strict=True):
+                for _ in range(200):
+                    end.sendto(b"x", (other.address, 9000))
+        transfer(a, b)
+        assert before == [x.interface._driver.forwarder.attachment.connected._lanes for x in (a, b)]
+
+
+@pytest.mark.rdma
+def test_peers_that_dial_each_other_keep_one_connection(rdma_device, devices):
+    host = host_address(rdma_device) if rdma_device.name.startswith("siw") else None
+    hosts = [
+        host or {"rxe0": "192.0.2.1", "rxe1": "192.0.2.2"}.get(x, "127.0.0.1") for x in devices
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as x, socket.create_server(("127.0.0.1", 0)) as y:
+        everyone = [(host, s.getsockname()[1]) for host, s in zip(hosts, (x, y), strict=True)]
+    with (
+        node(devices[0], 1, listen=everyone[0], peers=everyone) as a,
+        node(devices[1], 2, listen=everyone[1], peers=everyone) as b,
+    ):
+        peers = [x.interface._driver.forwarder.attachment.connected._dialler._peers for x in (a, b)]
+        eventually(lambda: all(peer.link for each in peers for peer in each.values()))
+        eventually(lambda: are_connected_once(a, b))
+        transfer(a, b)
+
+
+@pytest.mark.rdma
+def test_a_broken_connection_is_made_again_under_a_transfer(link):
+    a, b = link
+    eventually(lambda: are_connected_once(a, b))
+    with Transfer(a, b) as stream:
+        (old,) = a.interface._driver.forwarder.attachment.connected.connections.values()
+        old.managed.qp.modify(ibpy.QPState.ERR)
+        eventually(lambda: old.lane.closed and are_connected_once(a, b))
+        stream.flows()
+
+
+@pytest.mark.rdma
+def test_a_client_that_is_no_link_is_turned_away(rdma_device, link):
+    a, b = link
+    address = parse_host_port(b.interface.status()["listening_on"])
+    if address.host == "0.0.0.0":
+        address = address._replace(host=host_address(rdma_device))
+    with pytest.raises(cm.Rejected, match="IP links"):
+        cm.connect(address, device=rdma_device, private_data=b"hello", timeout=60)
+    ping(a, b.address)
+
+
+@pytest.mark.rdma("ud")
+def test_a_peer_in_datagram_mode_gets_datagrams(rdma_device, devices):
+    with node(devices[0], 1, mode="connected") as a, node(devices[1], 2) as b:
+        assert f"mtu = {b.interface.mtu}" in run(
+            a, f"ping -c1 -W30 -s9000 {b.address}", check=False
+        )
+        transfer(a, b)
+        transfer(b, a)
+        assert connections(a) == []
+
+
+def test_connections_are_made_on_demand_and_up_to_a_limit(soft_fabric, monkeypatch):
+    monkeypatch.setattr(_connected, "MOST_CONNECTIONS", 1)
+    with ExitStack() as stack:
+        a, b, c = (stack.enter_context(node("soft0", n, mode="connected")) for n in (1, 2, 3))
+        assert connections(a) == []
+        ping(a, b.address, "-Mdo -s60000")
+        transfer(c, a)
+        assert (len(connections(a)), connections(c)) == (1, [])
+
+
+def test_a_frozen_peer_does_not_hold_up_the_others(soft_fabric):
+    with (
+        linked_pair("soft0", "soft0", mode="connected", qkey=None) as (a, b),
+        Namespace() as namespace,
+        daemon(namespace, 3, "--device=soft1", "--mode=connected") as frozen,
+        new_socket(a, a.address) as sender,
+    ):
+        ping(a, frozen.await_carrier().address, "-Mdo -s60000")
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            for _ in range(300):
+                sender.sendto(b"anyone?", (frozen.address, 9))
+            await_reachable(a, b.address, timeout=15)
+            eventually(lambda: drops(a, "send_queue_full"))
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+        ping(a, frozen.address, "-Mdo -s60000")
