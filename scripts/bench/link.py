@@ -1,0 +1,291 @@
+"""The IP link beside a plain C forwarder (forward.c), at MTU 2044, in pairs of runs.
+
+Each end of each link is a process of its own. Both links stay up, and take turns.
+
+    scripts/bench/link.py --on soft
+    scripts/bench/link.py --on vm --measure tcp --repeats 5 -- --layout shared
+"""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import json
+import os
+import socket
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Any
+
+import ibpy
+from ibpy import lab
+from ibpy.bench._demo import iperf3, ping
+from ibpy.ipoib import LinkError, Namespace, read_status
+from ibpy.ipoib._addresses import LinkAddress
+from ibpy.ipoib._frames import Arp, ArpOperation
+from ibpy.ipoib._namespace import gain_tun_privilege
+
+MEASURES = ("ping", "tcp", "udp", "idle", "neighbours")
+MTU = 2044
+NEIGHBOURS = 4000
+FIRST_NEIGHBOUR = IPv4Address("10.1.0.2")
+TUNSETIFF, PLAIN_TUN = 0x400454CA, 0x1001
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    unit: str
+    ibpy: float
+    against: str | None = None
+    baseline: float | None = None
+    ratio: float | None = None
+    """ibpy's figure over the baseline's: the median of the pairs."""
+    ratios: Sequence[float] = ()
+    target: str | None = None
+    holds: bool | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    namespace: Namespace
+    address: str
+    process: subprocess.Popen[bytes]
+
+    def cpu_seconds(self) -> float:
+        # The clock of a whole process, as clock_getcpuclockid(3) makes it.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def resident_mib(self) -> float:
+        pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    def status(self) -> dict[str, Any]:
+        return read_status("ib0", netns=self.namespace)
+
+
+Link = tuple[End, End]
+
+
+@contextmanager
+def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def start_ibpy(stack: ExitStack, number: int, device: str, flags: Sequence[str]) -> End:
+    namespace, address = stack.enter_context(Namespace()), f"203.0.113.{number}"
+    command = [sys.executable, "-m", "ibpy", "ipoib", "up", "ib0", f"--device={device}"]
+    command += [f"--netns={namespace.path}", f"--address={address}/24", f"--mtu={MTU}", *flags]
+    return End(namespace, address, stack.enter_context(running(command)))
+
+
+def await_ibpy(end: End) -> None:
+    while end.process.poll() is None:
+        with suppress(LinkError):
+            end.status()
+            return
+        time.sleep(0.2)
+    sys.exit("ibpy ipoib up has failed")
+
+
+def start_forwarders(stack: ExitStack, program: Path, devices: Sequence[str]) -> Link:
+    pipes = [os.pipe() for _ in devices]
+    ends = []
+    for index, name in enumerate(devices):
+        namespace, address = stack.enter_context(Namespace()), f"203.0.113.{index + 1}"
+        tun = namespace.call(os.open, "/dev/net/tun", os.O_RDWR)
+        fcntl.ioctl(tun, TUNSETIFF, struct.pack("16sH22x", b"ib0", PLAIN_TUN))
+        for words in (f"address add {address}/24 dev ib0", f"link set ib0 mtu {MTU} up"):
+            namespace.run(["ip", *words.split()], check=True)
+        with ibpy.open(name) as device:
+            command = [str(program), name, str(device.port.select_gid().index), str(tun)]
+        wiring = {"stdin": pipes[index][0], "stdout": pipes[1 - index][1], "pass_fds": [tun]}
+        ends.append(End(namespace, address, stack.enter_context(running(command, **wiring))))
+        os.close(tun)
+    ends[0].namespace.run(["ping", "-c1", "-w60", ends[1].address], stdout=subprocess.DEVNULL)
+    return ends[0], ends[1]
+
+
+def paired(
+    name: str,
+    unit: str,
+    against: str,
+    ours: Callable[[], float],
+    theirs: Callable[[], float],
+    repeats: int,
+    *,
+    least: float | None = None,
+    most: float | None = None,
+) -> Row:
+    pairs = []
+    for repeat in range(repeats):  # each goes first in turn
+        figures = {run: run() for run in ((ours, theirs) if repeat % 2 else (theirs, ours))}
+        pairs.append((figures[ours], figures[theirs]))
+    ratios = [round(mine / other, 2) for mine, other in pairs]
+    ratio = statistics.median(ratios)
+    figure, baseline = (statistics.median(column) for column in zip(*pairs, strict=True))
+    target = f"at least {least} times" if least else f"within {most} times" if most else None
+    holds = ratio >= least if least else ratio <= most if most else None
+    return Row(name, unit, figure, against, baseline, ratio, ratios, target, holds)
+
+
+def idle(end: End, seconds: int) -> list[Row]:
+    time.sleep(3)  # until its announcements are over
+    before = end.cpu_seconds()
+    time.sleep(seconds)
+    share, size = 100 * (end.cpu_seconds() - before) / seconds, end.resident_mib()
+    return [
+        Row("An idle link, CPU", "% of a core", share, target="under 0.5", holds=share < 0.5),
+        Row("An idle link, memory", "MiB", size, target="under 64", holds=size < 64),
+    ]
+
+
+def invent_neighbours(end: End, device_name: str) -> None:
+    """Has ARP introduce neighbours, each at a QP number of its own that nothing listens on."""
+    end.namespace.run(["ip", "route", "replace", "10.1.0.0/16", "dev", "ib0"], check=True)
+    status = end.status()
+    qp_num, gid = status["link_address"].split("@")
+    with ibpy.open(device_name) as device:
+        pd, cq = device.alloc_pd(), device.create_cq(256)
+        qp = pd.create_qp(ibpy.QPType.UD, send_cq=cq, recv_cq=cq)
+        to = pd.create_ah(ibpy.Path(dgid=gid)).to(int(qp_num, 16), status["qkey"])
+        for number in range(NEIGHBOURS):
+            link = LinkAddress(0xF00000 + number, qp.endpoint.gid)
+            sender, target = FIRST_NEIGHBOUR + number, IPv4Address(end.address)
+            qp.post_send(Arp(ArpOperation.REQUEST, link, sender, link, target).frame(), to=to)
+            cq.wait()
+            if number % 250 == 249:
+                end.status()  # answered only once the driver has caught up
+
+
+def cost_per_packet(end: End, neighbours: int) -> float:
+    """The driver's CPU time, in microseconds, for a 1,000-byte datagram to each in turn."""
+    targets = [(str(FIRST_NEIGHBOUR + n % neighbours), 9) for n in range(NEIGHBOURS)]
+    payload = bytes(1000)
+
+    def send(rounds: int) -> None:
+        for number, target in enumerate(targets * rounds):
+            sender.sendto(payload, target)
+            if number % 200 == 199:
+                time.sleep(0.002)
+
+    with end.namespace.call(socket.socket, type=socket.SOCK_DGRAM) as sender:
+        for _ in range(6):  # the first packet for each is placed by Python
+            send(1)
+            end.status()
+        packets, cpu = end.status()["stats"]["tx_packets"], end.cpu_seconds()
+        send(10)
+        cpu = end.cpu_seconds() - cpu
+    return float(1e6 * cpu / (end.status()["stats"]["tx_packets"] - packets))
+
+
+def measure(options: argparse.Namespace, devices: Sequence[str]) -> Iterator[Row]:
+    fabric = devices[0].rstrip("0123456789")
+    soft, seconds, repeats = fabric == "soft", options.seconds, options.repeats
+    comparisons: dict[str, tuple[str, str, Callable[[Link], float], dict[str, Any]]] = {
+        "ping": ("Median ping", "ms", lambda link: ping(*link, 100), {"most": 1.5}),
+        "tcp": (
+            "TCP",
+            "Mbit/s",
+            lambda link: iperf3(*link, seconds),
+            {"least": 2 if soft else 1.3},
+        ),
+        "udp": (
+            "UDP received",
+            "Mbit/s",
+            lambda link: iperf3(*link, seconds, "--udp", "--bitrate=0", "--length=1472"),
+            {"least": None if soft else 1.3},
+        ),
+    }
+    with ExitStack() as stack:
+        first, second = (start_ibpy(stack, n + 1, devices[n], options.flags) for n in (0, 1))
+        ours, theirs = (first, second), start_forwarders(stack, options.forwarder, devices)
+        for end in ours:
+            await_ibpy(end)
+        ping(*ours, 150)  # until the neighbours are known and the announcements over
+        for key, (name, unit, run, target) in comparisons.items():
+            if key in options.measure:
+                yield paired(
+                    f"{name} through IPoIB on {fabric}",
+                    unit,
+                    "the C forwarder",
+                    partial(run, ours),
+                    partial(run, theirs),
+                    repeats,
+                    **target,
+                )
+        if "idle" in options.measure:
+            yield from idle(first, 10)
+        if "neighbours" in options.measure:
+
+            def cost(neighbours: int) -> float:
+                invent_neighbours(first, devices[1])
+                return cost_per_packet(first, neighbours)
+
+            many, one = partial(cost, NEIGHBOURS), partial(cost, 1)
+            name = f"CPU per packet with {NEIGHBOURS} neighbours on {fabric}"
+            yield paired(name, "µs", "1 neighbour", many, one, repeats, most=1.5)
+
+
+def show(row: Row) -> None:
+    text = f"{row.measure}: {row.ibpy:.4g} {row.unit}"
+    if row.against:
+        text += f", {row.ratio:.2f} times {row.against} ({row.baseline:.4g}); pairs {row.ratios}"
+    if row.target:
+        text += f"; {row.target}: {'holds' if row.holds else 'MISSED'}"
+    print(text, flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--on", choices=("soft", "vm", "host"), default="soft")
+    parser.add_argument("--measure", action="append", choices=MEASURES, help="by default all")
+    parser.add_argument("--seconds", type=int, default=5, help="of each iperf3 run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", action="store_true", help="print a list of rows")
+    parser.add_argument("--forwarder", type=Path, help=argparse.SUPPRESS)  # set inside the lab
+    parser.add_argument("flags", nargs="*", help="for `ibpy ipoib up`, after --")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options, inside = parse_arguments(), lab.current()
+    if not (options.forwarder and inside):
+        with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".bench-") as folder:
+            program, source = Path(folder, "forward"), Path(__file__).with_name("forward.c")
+            subprocess.run(
+                ["cc", "-O2", source, "-o", program, "-libverbs", "-pthread"], check=True
+            )
+            again = [sys.executable, __file__, f"--forwarder={program}", *sys.argv[1:]]
+            return lab.fabric(options.on).run(again)
+
+    # An idle link's CPU and memory under emulation say nothing about a real machine.
+    options.measure = options.measure or (MEASURES[:3] if inside.emulated else MEASURES)
+    gain_tun_privilege()
+    rows = measure(options, (inside.devices * 2)[:2])
+    if options.json:
+        print(json.dumps(list(map(asdict, rows)), indent=2))
+    else:
+        for row in rows:
+            show(row)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
