@@ -12,7 +12,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -23,7 +22,7 @@ from ibpy.lab._process import Interrupted, Job, Signals, run_here
 
 __all__ = ["Fabric", "LabError", "LocalFabric", "lab_environment", "option"]
 
-FABRICS = tuple(name for name in ("host", "vm", "soft", "ibsim") if find_spec(f"ibpy.lab.{name}"))
+FABRICS = ("host", "vm", "soft", "ibsim")
 
 _T = TypeVar("_T")
 _Name = str | os.PathLike[str]

@@ -6,6 +6,8 @@ import errno
 import os
 import re
 import subprocess
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ipaddress import IPv4Network
@@ -15,6 +17,7 @@ from typing import Any
 
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import which
+from ibpy.lab._progress import note
 
 MODULES = {"rxe": "rdma_rxe", "siw": "siw"}
 PREFIX = "ibpy"  # of the network interfaces made here
@@ -23,6 +26,7 @@ _STATUS = Path("/proc/self/status")
 _CAP_NET_ADMIN = 12
 _ADDRESSES = IPv4Network("198.18.0.0/15")  # set aside for benchmarks by RFC 2544
 _MTU = 9000
+_SECONDS_TO_REMOVE = 15
 _USE_A_GUEST = "use `ibpy lab run --on vm`"
 
 
@@ -95,7 +99,7 @@ def _add_pair(route: Any, stack: ExitStack) -> list[str]:
             if error.code != errno.EEXIST:
                 raise
     indexes = [route.link_lookup(ifname=name)[0] for name in names]
-    stack.callback(route.link, "del", index=indexes[0])  # the RDMA devices go with it
+    stack.callback(_remove, names[0])
     for name, index, address in zip(names, indexes, subnet.hosts(), strict=True):
         # Both ends are in one namespace, so packets arrive from this machine's own addresses.
         settings = Path("/proc/sys/net/ipv4/conf", name)
@@ -104,6 +108,25 @@ def _add_pair(route: Any, stack: ExitStack) -> list[str]:
         route.addr("add", index=index, address=str(address), prefixlen=subnet.prefixlen)
         route.link("set", index=index, mtu=_MTU, state="up")
     return names
+
+
+def _remove(interface: str) -> None:
+    """Deletes a veth pair, and the RDMA devices with it.
+
+    The kernel waits, beyond the reach of any signal, until nobody has those devices open. That may
+    be this process, in which librdmacm keeps them open for ever. So another process asks.
+    """
+    request = f"import pyroute2; pyroute2.IPRoute().link('del', ifname={interface!r})"
+    quiet = subprocess.DEVNULL
+    remover = subprocess.Popen(
+        [sys.executable, "-c", request], stdin=quiet, stdout=quiet, stderr=quiet, process_group=0
+    )
+    try:
+        if remover.wait(_SECONDS_TO_REMOVE):
+            note(f"could not remove {interface}; try `ip link del {interface}`")
+    except subprocess.TimeoutExpired:
+        threading.Thread(target=remover.wait, daemon=True).start()
+        note(f"the devices on {interface} will go when the last program has closed them")
 
 
 def _add_device(kind: str, wire: str) -> str:
