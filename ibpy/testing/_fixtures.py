@@ -2,51 +2,117 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 import ibpy
+from ibpy.testing._evidence import EVIDENCE, Evidence
 from ibpy.testing._needs import skip_unless
-from ibpy.testing._pairs import Pair, connected, unconnected
-from ibpy.testing._selection import is_embedded, selection
+from ibpy.testing._pairs import Pair, pair_on
+from ibpy.testing._selection import is_embedded, peer_of, selection
 
 if TYPE_CHECKING:
+    from ibpy.ipoib._pair import Node
+    from ibpy.sa import SAClient
+    from ibpy.testing._faults import EmbeddedFaults, RealFaults
     from ibpy.verbs import Device
 
 
 @pytest.fixture(scope="session")
-def rdma_device_name(request: pytest.FixtureRequest) -> str:
+def rdma_device_name(request: pytest.FixtureRequest) -> Iterator[str]:
     """The name of the device under test, for fixtures of a wider scope than one test."""
     name: str = getattr(request, "param", None) or selection(request.config).devices[0]
-    return name
+    if is_embedded(name) and not os.environ.get("IBPY_SOFT_FABRIC"):
+        from ibpy.lab.soft import SoftFabric
+
+        # A fabric of its own keeps this process's faults from any other.
+        with SoftFabric.create() as fabric, fabric.activated():
+            yield name
+    else:
+        yield name
 
 
 @pytest.fixture
 def rdma_device(request: pytest.FixtureRequest, rdma_device_name: str) -> Iterator[Device]:
     """An open device, which is also the one that `ibpy.open()` gives during the test."""
-    if (
-        is_embedded(rdma_device_name)
-        and not (Path(ibpy.__file__).parent / "verbs/libibpy-soft.so").exists()
-    ):
-        pytest.skip("the embedded device is not built")
     with ibpy.open(rdma_device_name) as device, pytest.MonkeyPatch.context() as patch:
         for marker in request.node.iter_markers("rdma"):
             skip_unless(device, marker.args)
         patch.setenv("IBPY_DEVICE", rdma_device_name)
+        evidence = request.node.stash[EVIDENCE] = Evidence(device)
         yield device
+        evidence.note_open_objects()
 
 
 @pytest.fixture
-def rc_pair(rdma_device: Device) -> Pair:
+def _far_device(request: pytest.FixtureRequest, rdma_device: Device) -> Iterator[Device]:
+    """Where a pair's second end goes. rxe's own loopback would bypass the wire and its faults."""
+    if "faults" in request.fixturenames:
+        from ibpy.testing._faults import on_lab_wire
+
+        if on_lab_wire(rdma_device):
+            with ibpy.open(peer_of(rdma_device.name)) as peer:
+                yield peer
+            return
+    yield rdma_device
+
+
+@pytest.fixture
+def rc_pair(rdma_device: Device, _far_device: Device) -> Iterator[Pair]:
     """Two connected RC ends, each with `.qp`, `.pd`, `.send_cq` and `.recv_cq`."""
-    return connected(rdma_device, rdma_device)
+    with pair_on(rdma_device, _far_device, ibpy.QPType.RC) as pair:
+        yield pair
 
 
 @pytest.fixture
-def ud_pair(rdma_device: Device) -> Pair:
+def ud_pair(rdma_device: Device, _far_device: Device) -> Iterator[Pair]:
     """Two UD ends. Send with `a.qp.post_send(data, to=b.endpoint)`."""
     skip_unless(rdma_device, ["ud"])
-    return unconnected(rdma_device, rdma_device)
+    with pair_on(rdma_device, _far_device, ibpy.QPType.UD) as pair:
+        yield pair
+
+
+@pytest.fixture
+def ipoib_link(rdma_device: Device) -> Iterator[tuple[Node, Node]]:
+    """Two nodes of an IP link, each with `.interface`, `.namespace`, `.address` and `.address6`."""
+    from ibpy.ipoib._pair import linked_pair
+
+    skip_unless(rdma_device, ["tun"])
+    with linked_pair(rdma_device, peer_of(rdma_device.name) or rdma_device) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def sa_client(rdma_device: Device) -> Iterator[SAClient]:
+    """A client of the subnet administrator, on InfiniBand or under `ibpy lab run --on ibsim`."""
+    from ibpy.sa import SAClient
+
+    skip_unless(rdma_device, ["sa"])
+    with SAClient(rdma_device) as client:
+        yield client
+
+
+@pytest.fixture
+def faults(rdma_device: Device) -> Iterator[EmbeddedFaults | RealFaults]:
+    """Makes the device misbehave until the test ends. A fault that it cannot have is a skip."""
+    from ibpy.testing._faults import EmbeddedFaults, RealFaults
+
+    with ExitStack() as undo:
+        if is_embedded(rdma_device.name):
+            yield undo.enter_context(EmbeddedFaults(rdma_device.name))
+        else:
+            yield RealFaults(rdma_device, undo)
+
+
+@pytest.fixture
+def pyverbs_context(rdma_device: Device) -> Iterator[Any]:
+    """The device under test as a `pyverbs.device.Context`."""
+    pyverbs = pytest.importorskip("pyverbs.device", reason="pyverbs is not installed")
+    if rdma_device.name not in [device.name for device in ibpy.devices()]:
+        pytest.skip(f"pyverbs sees {rdma_device.name} only under `ibpy lab run --on soft`")
+    with closing(pyverbs.Context(name=rdma_device.name)) as context:
+        yield context

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -21,12 +22,12 @@ def skip_unless(device: Device, needs: Iterable[object]) -> None:
         if name in _SERVICES:
             reason = _SERVICES[name](device)
         elif feature := Feature.__members__.get(name.upper()):
-            reason = None if device.supports(feature) else "the device does not support it"
+            reason = None if device.supports(feature) else "it lacks the feature"
         else:
             known = ", ".join([*map(str.lower, Feature.__members__), *_SERVICES])
             pytest.fail(f"pytest.mark.rdma: {need!r} is not one of {known}", pytrace=False)
         if reason:
-            pytest.skip(f"needs {name}, but on {device.name} {reason}")
+            pytest.skip(f"{device.name} does not meet the need {name!r}: {reason}")
 
 
 def _why_no_rdma_cm(device: Device) -> str | None:
@@ -48,12 +49,25 @@ def _why_no_sa(device: Device) -> str | None:
     return None if port.sm_lid else "the port knows of no subnet manager"
 
 
+def _why_no_tun(_: Device) -> str | None:
+    from ibpy.ipoib import LinkError, Namespace
+
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return "/dev/net/tun is missing or closed to this user"
+    try:
+        Namespace().close()
+    except LinkError as error:
+        return str(error)
+    return None
+
+
 def _why_not_real(device: Device) -> str | None:
-    return "the device is the embedded one" if is_embedded(device.name) else None
+    return "it is the embedded device" if is_embedded(device.name) else None
 
 
 _SERVICES: dict[str, Callable[[Device], str | None]] = {
     "rdma_cm": _why_no_rdma_cm,
     "sa": _why_no_sa,
+    "tun": _why_no_tun,
     "real": _why_not_real,
 }

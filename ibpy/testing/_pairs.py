@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import ibpy
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from ibpy.verbs import CompletionQueue, Device, Endpoint, ProtectionDomain, QPType, QueuePair
-
-_DEPTH = 128
-_SECONDS_TO_CONNECT = 60
-_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -48,48 +44,9 @@ class Pair(NamedTuple):
     b: End
 
 
-def connected(first: Device, second: Device) -> Pair:
-    if not first.supports(ibpy.Feature.DIRECT_CONNECT):
-        return _through_rdma_cm(first)
-    a, b = _new_end(first, ibpy.QPType.RC), _new_end(second, ibpy.QPType.RC)
-    a.qp.connect(b.endpoint)
-    b.qp.connect(a.endpoint)
-    return Pair(a, b)
+@contextmanager
+def pair_on(first: Device, second: Device, kind: QPType) -> Iterator[Pair]:
+    from ibpy.lab._loopback import connected, own_queues
 
-
-def unconnected(first: Device, second: Device) -> Pair:
-    return Pair(_new_end(first, ibpy.QPType.UD), _new_end(second, ibpy.QPType.UD))
-
-
-def _new_end(device: Device, kind: QPType) -> End:
-    send_cq, recv_cq = device.create_cq(_DEPTH), device.create_cq(_DEPTH)
-    pd = device.alloc_pd()
-    return End(
-        pd.create_qp(kind, send_cq=send_cq, recv_cq=recv_cq, max_send_wr=_DEPTH, max_recv_wr=_DEPTH)
-    )
-
-
-def _through_rdma_cm(device: Device) -> Pair:
-    """iWARP has no other way to connect. `a` is the client, which by its rules sends first."""
-    from ibpy import cm
-
-    options: dict[str, Any] = {
-        "provider": "rdmacm",
-        "device": device,
-        "split_cqs": True,
-        "max_send_wr": _DEPTH,
-        "max_recv_wr": _DEPTH,
-    }
-    with cm.listen((_ip_address(device), 0), **options) as listener:
-        client = cm.connect(listener.address, timeout=_SECONDS_TO_CONNECT, **options)
-        return Pair(End(client.qp), End(listener.accept(_SECONDS_TO_CONNECT).qp))
-
-
-def _ip_address(device: Device) -> str:
-    import fcntl
-    import socket
-
-    interface = socket.if_indextoname(device.port.select_gid().ifindex)
-    with socket.socket() as any_socket:
-        answer = fcntl.ioctl(any_socket, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))
-    return socket.inet_ntoa(answer[20:24])
+    with connected(own_queues(first), own_queues(second), kind) as (a, b):
+        yield Pair(End(a), End(b))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import pytest
 
 import ibpy
+from ibpy.testing._evidence import EVIDENCE, LeakWarning
 from ibpy.testing._needs import skip_unless
 from ibpy.testing._selection import selection
 from ibpy.testing._summary import DEVICE_PROPERTY, Summary
@@ -40,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         'rdma(*needs): an RDMA test, skipped on a device that lacks a need such as "ud", '
-        '"atomics", "rdma_cm", "sa" or "real"',
+        '"atomics", "rdma_cm", "sa", "tun" or "real"',
     )
     if not hasattr(config, "workerinput"):  # under xdist, only the controller sees every result
         config.pluginmanager.register(Summary(config))
@@ -90,6 +91,32 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if needs and "rdma_device" not in getattr(item, "fixturenames", ()):
         with ibpy.open(str(dict(item.user_properties)[DEVICE_PROPERTY])) as device:
             skip_unless(device, needs)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if not report.passed and EVIDENCE in item.stash:
+        evidence = item.stash[EVIDENCE]
+        del item.stash[EVIDENCE]  # the traceback holds the test's objects, which is no leak
+        if report.failed and report.when != "teardown":  # by then the device is closed
+            report.sections.append(("RDMA state", "\n".join(evidence.describe())))
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    if isinstance(item, pytest.Function) and EVIDENCE in item.stash:
+        evidence = item.stash[EVIDENCE]
+        del item.stash[EVIDENCE]
+        # The fixtures have been torn down, but pytest would hold their values a little longer.
+        item.funcargs.update({name: None for name in item.funcargs if name != "request"})
+        if leaks := evidence.leaks():
+            message = f"{item.name} left open, and still refers to: {', '.join(leaks)}"
+            item.warn(LeakWarning(message))
 
 
 def _device_of(item: pytest.Item) -> str | None:

@@ -1,5 +1,7 @@
 """The fixtures themselves, on each device."""
 
+import socket
+
 import ibpy
 
 PATIENCE = 30
@@ -43,3 +45,15 @@ def test_a_ud_pair_carries_a_datagram(ud_pair):
     a.qp.post_send(b"hello", to=b.endpoint)
     (received,) = b.recv_cq.wait(1, PATIENCE)
     assert (received.src_qp, inbox.view[GRH:]) == (a.qp.qp_num, b"hello")
+
+
+def test_an_ipoib_link_carries_tcp(ipoib_link):
+    a, b = ipoib_link
+    with (
+        b.namespace.call(socket.create_server, (b.address, 0)) as server,
+        a.namespace.call(socket.create_connection, server.getsockname(), PATIENCE) as client,
+        server.accept()[0] as accepted,
+    ):
+        client.sendall(b"hello")
+        assert accepted.recv(5) == b"hello"
+    assert b.interface.stats()["rx_packets"] > 0
