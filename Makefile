@@ -60,6 +60,16 @@ bench: build ## ibpy beside its peers, from one run
 	$(NEED) bench vm
 	$(BIN)/python scripts/bench/run.py $(ARGS)
 
+fuzz: build ## fuzz each parser for ten minutes; ARGS='--seconds 60 frames' does less
+	$(NEED) fuzz
+	$(PIP) atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+dist: build ## build the sdist and the manylinux wheel in dist/, and try them outside the checkout
+	$(NEED) demo
+	$(PIP) auditwheel build patchelf
+	PATH="$$PWD/$(BIN):$$PATH" scripts/check-packages $(ARGS)
+
 compiler:
 	$(NEED) build
 

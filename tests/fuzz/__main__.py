@@ -1,0 +1,79 @@
+"""`make fuzz`: runs atheris on each target, with the packet code under AddressSanitizer and UBSan.
+
+A finding is saved in tests/fuzz/findings/, where the ordinary tests replay it from then on.
+"""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import atheris
+
+BUILD = Path("build/fuzz")
+SANITIZED = BUILD / "_packet.so"
+FINDINGS = Path("tests/fuzz/findings")
+
+
+def compile_sanitized():
+    BUILD.mkdir(parents=True, exist_ok=True)
+    flags = "-fsanitize=address,undefined,fuzzer-no-link -fsanitize-trap=undefined -g -O1"
+    includes = "-Inative", f"-I{sysconfig.get_path('include')}"
+    sources = sorted(Path("native/packet").glob("*.c"))
+    link = "-shared", "-fPIC", "-fno-sanitize-link-runtime", "-o", SANITIZED
+    subprocess.run(["clang", *flags.split(), *includes, *sources, *link], check=True)
+
+
+def fuzz(name, seconds):
+    """Runs in a process that has the sanitizer's runtime preloaded."""
+    spec = importlib.util.spec_from_file_location("ibpy.ipoib._packet", SANITIZED)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    parsers = ["ibpy.bench", "ibpy.cm", "ibpy.ipoib", "ibpy.mad", "ibpy.sa", "ibpy.verbs"]
+    with atheris.instrument_imports(include=parsers, enable_loader_override=False):
+        from tests.fuzz.targets import TARGETS
+
+    function, seeds = TARGETS[name]
+    corpus = BUILD / name
+    for folder in corpus, FINDINGS:
+        folder.mkdir(exist_ok=True)
+    for number, seed in enumerate(seeds):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    limits = f"-max_total_time={seconds}", "-timeout=60", "-max_len=8192", "-verbosity=0"
+    reports = f"-artifact_prefix={FINDINGS}/{name}-", "-print_final_stats=1"
+    atheris.Setup([name, str(corpus), *limits, *reports], atheris.instrument_func(function))
+    atheris.Fuzz()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=600, help="for each target")
+    parser.add_argument("--preloaded", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("targets", nargs="*", help="by default, all")
+    options = parser.parse_args()
+    if options.preloaded:
+        fuzz(*options.targets, options.seconds)
+
+    from tests.fuzz.targets import TARGETS
+
+    if unknown := set(options.targets) - TARGETS.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(TARGETS)}")
+    compile_sanitized()
+    environment = os.environ | {
+        "LD_PRELOAD": str(Path(atheris.path(), "asan_with_fuzzer.so")),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python itself leaks at exit
+        "PYTHONMALLOC": "malloc",  # so that each input has guards around it
+    }
+    command = sys.executable, "-m", "tests.fuzz", "--preloaded", f"--seconds={options.seconds}"
+    failed = []
+    for name in options.targets or TARGETS:
+        print(f"=== {name}", flush=True)
+        if subprocess.call([*command, name], env=environment):
+            failed.append(name)
+    sys.exit(f"findings in {', '.join(failed)}: see {FINDINGS}" if failed else 0)
+
+
+main()
