@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ibpy.bench._plan import Cell
+from ibpy._errors import InvalidArgument
+from ibpy.bench._plan import Cell, Plan
 from ibpy.bench._results import (
     CPU,
     INTERRUPTS,
@@ -70,6 +71,18 @@ CLAIMS = (
           THROUGHPUT, "*/napi/batched", "*/softirq/each"),
 )
 # fmt: on
+
+
+def narrowed_to_claims(plan: Plan) -> Plan:
+    """Keeps the few combinations that the verdicts rest on, so that more repeats fit the time."""
+    planned = set(plan.cells())
+    compared = (
+        next((pair for pair in claim.candidates(plan.workloads[0]) if set(pair) <= planned), ())
+        for claim in CLAIMS
+    )
+    if not (needed := {cell.combination: None for pair in compared for cell in pair}):
+        raise InvalidArgument("no claim can be judged with these layouts, strategies and senders")
+    return replace(plan, only=tuple(needed))
 
 
 @dataclass(frozen=True)

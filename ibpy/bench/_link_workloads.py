@@ -40,6 +40,8 @@ def _shut_down(connection: socket.socket) -> None:
 class LinkWorkload(Workload):
     """The link, and the round trips that every workload times on it."""
 
+    if_silent = "; the link needs multicast between the nodes, which --workload verbs does not"
+
     def __init__(
         self, setup: Setup, resources: ExitStack, device: Device, namespace: Namespace
     ) -> None:

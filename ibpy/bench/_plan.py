@@ -27,6 +27,7 @@ WORKLOADS = {
     "ping-pong": "UDP round trips through the IPoIB link, one at a time",
     "verbs": "a stream of UD messages, without TUN or IP",
 }
+FLOODS = "udp", "bidirectional"  # nothing slows their generator down when the link is full
 
 # A twin is a cell measured a second time: unchanged, to show the noise, or loaded by iperf3.
 CONTROL, IPERF3 = "control", "iperf3"
@@ -35,6 +36,7 @@ IPERF3_WORKLOADS = ("udp", "tcp")
 MAX_SECONDS = 600
 MAX_REPEATS = 1000
 MAX_PINGS = 1_000_000
+MAX_STRATEGIES = 32
 MAX_STREAMS = 64
 MAX_DEPTH = 16384
 MAX_RATE_MBPS = 10_000_000
@@ -105,6 +107,14 @@ class Cell:
         return f"{self.workload} {self.combination}" + (f" ({self.twin})" if self.twin else "")
 
 
+def _likeness_to_default(cell: Cell) -> tuple[bool, ...]:
+    return (
+        cell.strategy == DEFAULT_STRATEGY,
+        cell.sender == DEFAULT_SENDER,
+        cell.layout == DEFAULT_LAYOUT,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What every cell shares. A server checks a client's by making one of these."""
@@ -114,7 +124,7 @@ class Settings:
     pings: int = 200  #: round trips timed in each repeat
     size: int = 1472  #: bytes of payload in a datagram
     rate_mbps: float = 0  #: offered each way; 0 is as much as the generator can
-    streams: int = 1  #: sockets, each with a thread at either end
+    streams: int = 0  #: sockets, each with a thread at either end; 0 is as many as it takes
     budget: int = 64
     queue_depth: int = 512
 
@@ -125,7 +135,7 @@ class Settings:
             _require_between("rate, in Mbit/s,", self.rate_mbps, 0.001, MAX_RATE_MBPS)
         in_range("pings", self.pings, 0, MAX_PINGS)
         in_range("size", self.size, SMALLEST_SIZE, LARGEST_SIZE)
-        in_range("streams", self.streams, 1, MAX_STREAMS)
+        in_range("streams", self.streams, 0, MAX_STREAMS)
         in_range("budget", self.budget, 1, MAX_BUDGET)
         in_range("queue depth", self.queue_depth, 64, MAX_DEPTH)
 
@@ -136,6 +146,7 @@ class Plan:
     layouts: tuple[str, ...] = tuple(LAYOUTS)
     strategies: tuple[str, ...] = tuple(STRATEGIES)
     senders: tuple[str, ...] = tuple(SENDERS)
+    only: tuple[str, ...] = ()  #: if given, just these of them, as "layout/strategy/sender"
     repeats: int = 5
     cross_check: bool = False
     settings: Settings = Settings()
@@ -144,6 +155,7 @@ class Plan:
         in_range("repeats", self.repeats, 1, MAX_REPEATS)
         for axis in ("workloads", "layouts", "strategies", "senders"):
             object.__setattr__(self, axis, tuple(dict.fromkeys(getattr(self, axis))))
+        in_range("the number of strategies", len(self.strategies), 0, MAX_STRATEGIES)
         if not self.cells():
             raise InvalidArgument("a plan needs a workload, a layout, a strategy and a sender")
         if self.cross_check and not set(self.workloads) & set(IPERF3_WORKLOADS):
@@ -151,14 +163,13 @@ class Plan:
 
     def cells(self) -> list[Cell]:
         axes = self.workloads, self.layouts, self.strategies, self.senders
-        return [Cell(*choice) for choice in itertools.product(*axes)]
+        cells = itertools.starmap(Cell, itertools.product(*axes))
+        return [cell for cell in cells if not self.only or cell.combination in self.only]
 
     def twins(self) -> list[Cell]:
         def typical(workload: str, twin: str) -> Cell:
-            axes = self.layouts, self.strategies, self.senders
-            defaults = DEFAULT_LAYOUT, DEFAULT_STRATEGY, DEFAULT_SENDER
-            choice = [d if d in axis else axis[0] for axis, d in zip(axes, defaults, strict=True)]
-            return replace(Cell(workload, *choice), twin=twin)
+            cells = [cell for cell in self.cells() if cell.workload == workload]
+            return replace(max(cells, key=_likeness_to_default), twin=twin)
 
         checked = [w for w in self.workloads if self.cross_check and w in IPERF3_WORKLOADS]
         control = [typical(self.workloads[0], CONTROL)] if self.repeats > 1 else []

@@ -17,7 +17,7 @@ from ibpy.bench._summary import Document
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _LAYOUT_COLOURS = {"shared": "#0072b2", "split": "#d55e00", "split-lazy": "#009e73"}
 _VERDICT_COLOURS = {"holds": "#009e73", "reversed": "#d55e00", NO_DIFFERENCE: "#777777"}
-_WIDEST_RATIO = 16
+_WIDEST_RATIO = 4
 _STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -38,9 +38,8 @@ class _Quantity(NamedTuple):
     logarithmic: bool = False
 
 
-THROUGHPUT = _Quantity("Mbit/s", lambda r: r["throughput_mbps"], "throughput_interval")
 _QUANTITIES = (
-    THROUGHPUT,
+    _Quantity("Mbit/s", lambda r: r["throughput_mbps"], "throughput_interval"),
     _Quantity("median round trip, us", lambda r: r["latency_us"]["p50"], "latency_interval", True),
     _Quantity("CPU time per packet, us", lambda r: r["cpu_us_per_packet"], "cpu_interval", True),
 )
@@ -48,52 +47,58 @@ _QUANTITIES = (
 
 def cells_svg(run: Document, workload: str) -> str:
     """Throughput, latency and CPU cost of every combination."""
-    return _cells_figure([(quantity, "", run, workload) for quantity in _QUANTITIES])
-
-
-def throughput_svg(panels: Mapping[str, tuple[Document, str]]) -> str:
-    """The throughput of several runs and workloads, each under its title."""
-    return _cells_figure([(THROUGHPUT, title, *panel) for title, panel in panels.items()])
-
-
-def claims_svg(run: Document, workload: str) -> str | None:
-    """Each claim's ratio and interval, or None if no claim was measured."""
-    found = [c for c in run["claims"] if c["workload"] == workload and c["ratio"] is not None]
-    if not found:
-        return None
+    results = [result for result in run["results"] if result["workload"] == workload]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(10, 0.8 + 0.3 * len(found)), layout="constrained")
-        axes = figure.add_subplot()
-        low, high = 1 / _WIDEST_RATIO, _WIDEST_RATIO
-        for row, claim in enumerate(found):
-            colour, ratio = _VERDICT_COLOURS[claim["verdict"]], claim["ratio"]
-            bounds = [min(max(bound, low), high) for bound in claim["interval"] or ()]
-            axes.plot(bounds, [row] * len(bounds), color=colour, linewidth=2)
-            marker = ">" if ratio > high else "<" if ratio < low else "o"
-            axes.plot(min(max(ratio, low), high), row, marker, color=colour)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(_PLAIN)
-        reach = max(2, axes.get_xlim()[1], 1 / axes.get_xlim()[0])
-        axes.set_xlim(1 / reach, reach)
-        axes.set_xlabel("ratio: to the right of 1 favours the claim")
-        axes.set_yticks(range(len(found)), [f"{c['claim']} ({c['id']})" for c in found])
-        axes.set_ylim(len(found) - 0.5, -0.5)
-        axes.grid(axis="x")
-        return _svg(figure)
-
-
-def _cells_figure(panels: Sequence[tuple[_Quantity, str, Document, str]]) -> str:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(10, 0.4 + 2.1 * len(panels)), layout="constrained")
-        for index, (quantity, title, run, workload) in enumerate(panels):
-            axes = figure.add_subplot(len(panels), 1, index + 1)
-            axes.set_title(printable(title), loc="left", fontsize=10)
-            _draw_cells(axes, quantity, [r for r in run["results"] if r["workload"] == workload])
+        figure = Figure(figsize=(10, 6.7), layout="constrained")
+        for axes, quantity in zip(figure.subplots(len(_QUANTITIES)), _QUANTITIES, strict=True):
+            _draw_cells(axes, quantity, results)
         handles, labels = figure.axes[0].get_legend_handles_labels()
         if handles:
             figure.legend(handles, labels, loc="outside upper center", ncols=6, frameon=False)
         return _svg(figure)
+
+
+def claims_svg(panels: Mapping[str, tuple[Document, str]]) -> str | None:
+    """Each claim's ratio and interval, with a panel for each title, run and workload.
+
+    Returns None if no claim was measured.
+    """
+    found = {
+        title: [c for c in run["claims"] if c["workload"] == workload and c["ratio"] is not None]
+        for title, (run, workload) in panels.items()
+    }
+    if not (labels := list(dict.fromkeys(_label(c) for claims in found.values() for c in claims))):
+        return None
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(10, 1 + 0.3 * len(labels)), layout="constrained")
+        (row,) = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)
+        for axes, (title, claims) in zip(row, found.items(), strict=True):
+            for claim in claims:
+                _draw_claim(axes, claim, labels.index(_label(claim)))
+            axes.set_title(printable(title), fontsize=9)
+            axes.axvline(1, color="black", linewidth=0.8)
+            axes.grid(axis="x")
+        axes.set_xscale("log", base=2)
+        axes.set_xlim(1 / _WIDEST_RATIO / 1.15, _WIDEST_RATIO * 1.15)
+        axes.set_xticks([1 / 4, 1 / 2, 1, 2, 4], ["1/4", "1/2", "1", "2", "4"])
+        axes.set_yticks(range(len(labels)), labels)
+        axes.set_ylim(len(labels) - 0.5, -0.5)
+        figure.supxlabel("ratio: to the right of 1 favours the claim", x=1, ha="right", fontsize=9)
+        return _svg(figure)
+
+
+def _label(claim: Document) -> str:
+    return f"{claim['claim']} ({claim['id']})"
+
+
+def _draw_claim(axes: Axes, claim: Document, row: int) -> None:
+    """A ratio beyond the axis becomes an arrow at its end."""
+    colour, ratio = _VERDICT_COLOURS[claim["verdict"]], claim["ratio"]
+    low, high = 1 / _WIDEST_RATIO, _WIDEST_RATIO
+    bounds = [min(max(bound, low), high) for bound in claim["interval"] or ()]
+    axes.plot(bounds, [row] * len(bounds), color=colour, linewidth=2)
+    marker = ">" if ratio > high else "<" if ratio < low else "o"
+    axes.plot(min(max(ratio, low), high), row, marker, color=colour)
 
 
 def _draw_cells(axes: Axes, quantity: _Quantity, results: Sequence[Document]) -> None:

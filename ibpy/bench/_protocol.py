@@ -16,7 +16,7 @@ from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
 from ibpy.bench import _schema
 from ibpy.bench._errors import BenchError
-from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, Cell, Settings
+from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, MAX_STREAMS, Cell, Settings
 
 VERSION = 1
 LONGEST_MESSAGE = 256 * 1024
@@ -49,6 +49,7 @@ class Setup:
     def __post_init__(self) -> None:
         in_range("subnet", self.subnet, 0, SUBNETS - 1)
         in_range("side", self.side, 0, 1)
+        in_range("streams", self.settings.streams, 1, MAX_STREAMS)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from ibpy._errors import InvalidArgument
 from ibpy.bench._environment import Environment
 from ibpy.bench._errors import BenchError
-from ibpy.bench._plan import IPERF3, MAX_SECONDS, Cell, Plan, Settings
+from ibpy.bench._plan import FLOODS, IPERF3, MAX_SECONDS, Cell, Plan, Settings
 from ibpy.bench._protocol import SUBNETS, Counts, Request, Setup
 from ibpy.bench._results import Run, Trial
 from ibpy.bench._statistics import Histogram
@@ -62,9 +62,16 @@ def measure(run: Run, team: Team) -> Iterator[Cell]:
     for repeat, cell in run.remaining():
         # New addresses: TCP remembers its peers, and other runs may share the broadcast group.
         subnet = random.SystemRandom().randrange(SUBNETS)
-        run.trials += _Step(team, cell, run.plan.settings).trials(repeat, subnet)
+        run.trials += _Step(team, cell, _settings_for(cell, run)).trials(repeat, subnet)
         yield cell
     team.dismiss()
+
+
+def _settings_for(cell: Cell, run: Run) -> Settings:
+    """One thread makes datagrams about as fast as the link takes them, so use spare CPUs."""
+    cpus = min(len(node.cpus) for node in run.nodes)
+    needed = min((cpus + 4) // 4, 4) if cell.workload in FLOODS else 1
+    return replace(run.plan.settings, streams=run.plan.settings.streams or needed)
 
 
 class _Step:

@@ -10,6 +10,8 @@ from typing import NamedTuple, Self
 from ibpy._errors import InvalidArgument
 
 CONFIDENCE = 0.95
+# Every ratio's interval is this much wider each way, for a bias that all repeats may share.
+ALLOWANCE = 1.02
 
 # Student's t at that confidence, for 1 to 10 degrees of freedom; Fisher's series serves beyond.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -65,7 +67,7 @@ def _from_logs(mean: float, error: float, freedom: int) -> Estimate:
 
     if not freedom:
         return Estimate(plain(mean), None)
-    margin = student_t(freedom) * error
+    margin = student_t(freedom) * error + math.log(ALLOWANCE)
     return Estimate(plain(mean), (plain(mean - margin), plain(mean + margin)))
 
 

@@ -19,7 +19,7 @@ from ibpy.bench._claims import (
     judge,
     recommend,
 )
-from ibpy.bench._plan import CONTROL, IPERF3, Cell
+from ibpy.bench._plan import CONTROL, FLOODS, IPERF3, Cell
 from ibpy.bench._results import CPU, LATENCY, THROUGHPUT, Run, Trial, per_repeat, typical
 from ibpy.bench._statistics import CONFIDENCE, Estimate, Histogram, significant, unpaired_ratio
 
@@ -38,7 +38,6 @@ _SUMS = (
     *("packets", "lost", "sink_drops", "out_of_order", "interrupts", "context_switches"),
     *("cq_polls", "empty_polls", "completions"),
 )
-_FLOODS = "udp", "bidirectional"
 
 
 def summarize(run: Run) -> Document:
@@ -57,7 +56,7 @@ def summarize(run: Run) -> Document:
         "units": UNITS,
         "caveats": _caveats(run, results, control),
         "claims": [
-            _claim(judge(claim, workload, measured))
+            _claim(judge(claim, workload, measured), measured)
             for workload in run.plan.workloads
             for claim in CLAIMS
         ],
@@ -108,7 +107,7 @@ def _result(cell: Cell, trials: Sequence[Trial], run: Run) -> Document:
     throughput, latency, cpu = (typical(measure, trials) for measure in (THROUGHPUT, LATENCY, CPU))
     by_pair = [[trial for trial in trials if trial.pair == pair] for pair in range(run.pairs)]
     # A flood that loses next to nothing on the way did not find the limit of the link.
-    flood = cell.workload in _FLOODS and not run.plan.settings.rate_mbps
+    flood = cell.workload in FLOODS and not run.plan.settings.rate_mbps
     lost_by_link = sums["lost"] - sums["sink_drops"]
     return {
         **_cell(cell),
@@ -140,15 +139,17 @@ def _latency(round_trips: Histogram) -> Document:
     return {"samples": round_trips.samples, **microseconds}
 
 
-def _claim(finding: Finding) -> Document:
+def _claim(finding: Finding, measured: Measured) -> Document:
+    measure, cells = finding.claim.measure, finding.cells
     return {
         "id": finding.claim.id,
         "claim": finding.claim.text,
         "workload": finding.workload,
         "verdict": finding.verdict,
         **_ratio(finding.ratio),
-        "measure": finding.claim.measure.name,
-        "compared": finding.cells and [cell.combination for cell in finding.cells],
+        "measure": measure.name,
+        "compared": cells and [cell.combination for cell in cells],
+        "medians": cells and [typical(measure, measured[cell]).value for cell in cells],
     }
 
 

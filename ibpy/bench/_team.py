@@ -45,7 +45,7 @@ class Placement:
     def node(self, side: int, name: str) -> Iterator[Channel]:
         """Starts a node process, which lives until the block ends or this process does."""
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-m", "ibpy.bench._node", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "ibpy.bench._node", str(theirs.fileno())]
         if self.devices:
             command.append(self.devices[side % len(self.devices)])
         with Channel(ours, name) as channel:

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import sys
 import time
 from abc import ABC, abstractmethod
 from array import array
@@ -43,6 +44,8 @@ def load_strategy(name: str) -> Strategy:
     if name in STRATEGIES:
         return STRATEGIES[name]()
     module, _, attribute = name.partition(":")
+    if "" not in sys.path:
+        sys.path.append("")  # a module in the working directory is found, as by `python -m`
     try:
         kind = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
@@ -69,6 +72,7 @@ class Workload(ABC):
 
     engine: Engine
     address = ""  #: what the peer's `connect` needs
+    if_silent = ""  #: what to add to the error when no packet crosses
 
     def __init__(self, setup: Setup, resources: ExitStack) -> None:
         self.setup = setup
@@ -108,7 +112,7 @@ class Workload(ABC):
         while self.leads and not self.round_trips(1, patience, patience):
             self.engine.check()
             if time.monotonic() > deadline:
-                raise BenchError(f"no packet came back within {seconds:g} s")
+                raise BenchError(f"no packet came back within {seconds:g} s{self.if_silent}")
             patience = min(1.5 * patience, PING_PATIENCE)
 
     def end(self) -> Counts:

@@ -18,6 +18,7 @@ from ibpy import bench, lab
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_size, printable
 from ibpy.bench import WORKLOADS, BenchError, Plan, Run, Settings, _ranks, _remote, _tables
+from ibpy.bench._claims import narrowed_to_claims
 from ibpy.bench._plan import parse_cpus, parse_rate, plan_for_this_machine, short_plan
 from ibpy.bench._session import run_with
 from ibpy.bench._store import require_writable
@@ -83,9 +84,10 @@ def command() -> None:
     metavar="BITS",
     help="Offered load each way, such as 500M or 10G. Default: unlimited.",
 )
-@click.option("--streams", type=int, help="Sockets and generator threads. Default: 1.")
+@click.option("--streams", type=int, help="Sockets, each with its own generator thread.")
 @click.option("--budget", type=int, help=f"Completions in a poll. Default: {Settings.budget}.")
 @click.option("--queue-depth", type=int, help=f"Default: {Settings.queue_depth}.")
+@click.option("--claims-only", is_flag=True, help="Measure only the cells that the claims compare.")
 @click.option("--cross-check", is_flag=True, default=None, help="Load one cell with iperf3 too.")
 @click.option(
     "--device",
@@ -137,7 +139,9 @@ def cq(on: str | None, output: Path | None, resume: bool, **options: Any) -> Non
     timeout = default_timeout() if options["timeout"] is None else options["timeout"]
     if not 0 < timeout <= 3600:
         raise InvalidArgument(f"timeout must be above 0 and at most 3600 seconds, not {timeout}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too saves the run
+    for number in signal.SIGTERM, signal.SIGHUP:  # so that these too save the run
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
 
     if serve:
         if chosen or output or any(astuple(outputs)):
@@ -145,6 +149,8 @@ def cq(on: str | None, output: Path | None, resume: bool, **options: Any) -> Non
         _remote.serve(serve, placement, timeout, lambda at: _say(f"serving one run on {at}"))
         return
     plan = plan_for_this_machine(**chosen)
+    if options["claims_only"]:
+        plan = narrowed_to_claims(plan)
     if job and job.rank:
         _ranks.follow(job, placement, timeout)
         return
@@ -163,7 +169,7 @@ def cq(on: str | None, output: Path | None, resume: bool, **options: Any) -> Non
         return
     with _result_file(output) as path:
         if on:
-            _measure_in_lab(on, path, resume, chosen, placement, options["timeout"])
+            _measure_in_lab(on, path, options | {"resume": resume})
             run = bench.load(path)
         else:
             with Progress() as progress:
@@ -254,24 +260,17 @@ def _rescue(run: Run) -> Path:
     return path
 
 
-def _measure_in_lab(
-    fabric: str,
-    path: Path,
-    resume: bool,
-    chosen: dict[str, Any],
-    placement: Placement,
-    timeout: float | None,
-) -> None:
+def _measure_in_lab(fabric: str, path: Path, options: dict[str, Any]) -> None:
     """Only the measuring happens inside: drawing would be slow under emulation."""
-    given = chosen | {"devices": placement.devices, "resume": resume or None, "timeout": timeout}
-    given["cpus"] = tuple(",".join(map(str, sorted(cpus))) for cpus in placement.cpus)
-    if "rate_mbps" in given:
-        given["rate_mbps"] = f"{given['rate_mbps']:f}M"
-    words = [sys.executable, "-m", "ibpy", "bench", "cq", "--measure-only"]
-    words.append(f"--output={path.resolve()}")
+    rate = options["rate_mbps"]
+    given = options | {"report": None, "csv": None, "output": path.resolve(), "measure_only": True}
+    given["cpus"] = tuple(",".join(map(str, sorted(cpus))) for cpus in options["cpus"])
+    given["rate_mbps"] = rate and f"{rate:f}M"
+    words = [sys.executable, "-P", "-m", "ibpy", "bench", "cq"]
     for option in cq.params:
         value, flag = given.get(option.name or ""), option.opts[0]
-        for item in value if isinstance(value, tuple) else () if value is None else (value,):
-            words.append(flag if item is True else f"{flag}={item}")
+        for item in value if isinstance(value, tuple) else (value,):
+            if item is not None and item is not False:
+                words.append(flag if item is True else f"{flag}={item}")
     if status := lab.fabric(fabric).run(words, share=[path.resolve().parent], stdout=2):
         sys.exit(status)

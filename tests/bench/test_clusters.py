@@ -52,7 +52,9 @@ def test_the_server_listens_only_where_it_was_told(server):
 
 def an_opening(strategy="napi", **settings):
     request = asdict(
-        Request("open", setup=Setup(Cell("udp", "split", strategy, "each"), Settings(), 0, 1))
+        Request(
+            "open", setup=Setup(Cell("udp", "split", strategy, "each"), Settings(streams=1), 0, 1)
+        )
     )
     request["setup"]["settings"] |= settings
     return request

@@ -80,6 +80,7 @@ def test_without_privilege(start, user_namespaces):
         ("--cpus 8000", "cannot pin to CPUs [8000]"),
         ("--serve 127.0.0.1 --peer 127.0.0.1", "only one of"),
         ("--peer 127.0.0.1 --on vm", "inside one `ibpy lab run"),
+        ("--claims-only --strategy busy", "no claim can be judged"),
         ("--resume", "needs the --output file"),
         ("--output missing/run.json", "there is no folder"),
         ("--output /dev/null", "not a regular file"),

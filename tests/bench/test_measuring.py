@@ -24,14 +24,16 @@ def devices(request):
 
 
 def test_every_combination_carries_checksummed_udp_across_the_link(devices):
-    settings = Settings(**BRIEFLY, rate_mbps=10 if devices[0] == "rxe0" else 500)
+    on_rxe = devices[0] == "rxe0"
+    settings = Settings(**BRIEFLY, rate_mbps=10 if on_rxe else 500)
     found = results(Plan(repeats=1, settings=settings), devices=devices)
     assert len(found) == 36
     for result in found:
         assert result["packets"] > 0
         assert result["latency_us"]["samples"] == 3
         assert (result["interrupts"] == 0) == (result["strategy"] == "busy")
-        assert result["out_of_order"] == 0 or result["strategy"] == "softirq"
+        # rxe itself reorders, when a sender moves between CPUs with packets in the network stack.
+        assert not result["out_of_order"] or result["strategy"] == "softirq" or on_rxe
 
 
 def test_every_workload(soft):

@@ -28,7 +28,7 @@ def test_one_value_gives_no_interval_and_no_direction():
 
 def test_a_paired_ratio_by_hand():
     found = paired_ratio([(math.e**1, 1), (10 * math.e**2, 10), (math.e**3, 1)])
-    margin = 4.303 / math.sqrt(3)
+    margin = 4.303 / math.sqrt(3) + math.log(1.02)
     assert found.value == pytest.approx(math.e**2, rel=1e-4)
     assert found.interval == pytest.approx((math.e ** (2 - margin), math.e ** (2 + margin)), 1e-4)
 
@@ -42,8 +42,13 @@ def test_equal_things_differ_at_most_one_time_in_twenty(repeats):
 
     paired = [paired_ratio(list(zip(draw(), draw(), strict=True))) for _ in range(1000)]
     unpaired = [unpaired_ratio(draw(), draw()) for _ in range(1000)]
-    assert 30 <= sum(abs(found.direction) for found in paired) <= 70
-    assert sum(abs(found.direction) for found in unpaired) <= 70
+    assert 15 <= sum(abs(found.direction) for found in paired) <= 60
+    assert sum(abs(found.direction) for found in unpaired) <= 60
+
+
+def test_a_steady_one_percent_is_not_a_clear_difference():
+    assert paired_ratio([(101, 100)] * 9).direction == 0
+    assert paired_ratio([(103, 100)] * 9).direction == 1
 
 
 def test_pairing_sees_through_drift():

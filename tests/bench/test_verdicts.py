@@ -1,6 +1,7 @@
 import pytest
 
-from ibpy.bench import compare, document
+from ibpy.bench import Plan, compare, document
+from ibpy.bench._claims import narrowed_to_claims
 from tests.bench.made_up import made_up_run
 
 
@@ -35,6 +36,12 @@ def test_a_claim_takes_the_cells_that_there_are_or_is_not_measured():
     assert claims["3b"]["compared"] == ["split-lazy/napi/each", "split-lazy/tasklet/each"]
     assert claims["3b"]["ratio"] == pytest.approx(1.5, rel=0.05)
     assert (claims["1a"]["verdict"], claims["1a"]["interval"]) == ("not measured", None)
+
+
+def test_six_cells_are_enough_for_every_verdict():
+    only = narrowed_to_claims(Plan()).only
+    assert len(only) == 6
+    assert set(verdicts(made_up_run(as_claimed, only=only)).values()) == {"holds"}
 
 
 def test_pairs_that_ran_together_are_not_taken_for_repeats():
