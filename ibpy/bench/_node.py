@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import ibpy
 from ibpy.bench._environment import Environment, describe
-from ibpy.bench._errors import BenchError
+from ibpy.bench._errors import BenchError, reason
 from ibpy.bench._protocol import Channel, Counts, Request, Setup
 from ibpy.bench._statistics import Histogram
 from ibpy.bench._verbs_workload import VerbsWorkload, idle_return_us
@@ -49,7 +49,7 @@ class Node:
             try:
                 gain_tun_privilege()  # before the device, which may start threads
             except ibpy.Error as error:
-                no_link_because = str(error)
+                no_link_because = reason(error)
         self._device = ibpy.open(self._device_name)
         if not self._device.supports(ibpy.Feature.UD):
             raise BenchError(f"the benchmark needs UD queue pairs, which {self._device.name} lacks")
@@ -118,7 +118,7 @@ def serve(coordinator: Channel, node: Node) -> None:
     except Exception as error:
         ours = isinstance(error, ibpy.Error)
         with suppress(BenchError):
-            coordinator.send_error(str(error) if ours else f"{type(error).__name__}: {error}")
+            coordinator.send_error(reason(error) if ours else f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Self, TypeVar
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
 from ibpy.bench import _schema
-from ibpy.bench._errors import BenchError
+from ibpy.bench._errors import BenchError, reason
 from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, MAX_STREAMS, Cell, Settings
 
 VERSION = 1
@@ -128,13 +128,13 @@ class Channel:
             self._socket.settimeout(10)
             self._socket.sendall(json.dumps(message, allow_nan=False).encode() + b"\n")
         except OSError as error:
-            raise BenchError(f"{self.name} is gone ({error.strerror or error})") from None
+            raise BenchError(f"{self.name} is gone ({reason(error)})") from None
 
     def _read_more(self) -> None:
         try:
             data = self._socket.recv(LONGEST_MESSAGE)
         except OSError as error:
-            raise BenchError(f"{self.name} is gone ({error.strerror or error})") from None
+            raise BenchError(f"{self.name} is gone ({reason(error)})") from None
         if not data:
             raise BenchError(f"{self.name} is gone")
         self._unread += data

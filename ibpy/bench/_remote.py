@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int, printable, quoted
-from ibpy.bench._errors import BenchError
+from ibpy.bench._errors import BenchError, reason
 from ibpy.bench._protocol import VERSION, Channel, Request, gather
 from ibpy.bench._team import Placement, Team, failure_in
 from ibpy.completion import STRATEGIES
@@ -57,7 +57,8 @@ def listen(address: Address) -> socket.socket:
         family, *_, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         return socket.create_server(target, family=family, backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:
-        raise BenchError(f"cannot listen on {address}: {_reason(error)}") from None
+        cause = reason(error).partition(" (while")[0]
+        raise BenchError(f"cannot listen on {address}: {cause}") from None
 
 
 def accept(listener: socket.socket, admit: Callable[[Greeting], bool]) -> tuple[Channel, Greeting]:
@@ -142,13 +143,9 @@ def peer_team(address: Address, placement: Placement, timeout: float) -> Iterato
             except (OSError, UnicodeError) as error:
                 if not isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
                     raise BenchError(
-                        f"cannot connect to {address}: {_reason(error)}; "
+                        f"cannot connect to {address}: {reason(error)}; "
                         "is `ibpy bench cq --serve` running there? (phase: the handshake)"
                     ) from None
                 time.sleep(0.1)
         with server:
             yield Team([node, server], timeout)
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from ibpy._errors import InvalidArgument
 from ibpy.bench._environment import Environment
 from ibpy.bench._errors import BenchError
-from ibpy.bench._plan import FLOODS, IPERF3, MAX_SECONDS, Cell, Plan, Settings
+from ibpy.bench._plan import FLOODS, IPERF3, Cell, Plan, Settings
 from ibpy.bench._protocol import SUBNETS, Counts, Request, Setup
 from ibpy.bench._results import Run, Trial
 from ibpy.bench._statistics import Histogram
@@ -106,7 +106,7 @@ class _Step:
         self._flush()
 
     def _flush(self) -> None:
-        self._team.tell(Request("flush", min(self._team.timeout, MAX_SECONDS)), self._cell)
+        self._team.tell(Request("flush", self._team.timeout), self._cell)
 
     def _ping(self, count: int) -> list[Histogram]:
         timed = [Histogram() for _ in self._nodes]

@@ -10,7 +10,7 @@ from ibpy.bench._plan import Cell, Plan
 from ibpy.bench._results import Run
 from ibpy.bench._runner import begin, measure, rejoin
 from ibpy.bench._store import require_writable, save
-from ibpy.bench._team import Placement, Team, default_timeout, local_team
+from ibpy.bench._team import Placement, Team, checked_timeout, local_team
 from ibpy.bench._workload import load_strategy
 
 SAVING_SHARE = 0.05  # of a run's time, at most
@@ -38,7 +38,7 @@ def run(
         BenchError: a node failed; the message names the phase.
     """
     placement = Placement(devices, [frozenset(allowed) for allowed in cpus])
-    team = local_team(placement, default_timeout())
+    team = local_team(placement, checked_timeout())
     return run_with(team, plan, Path(output) if output else None, progress)
 
 

@@ -12,16 +12,21 @@ from ibpy import lab
 from ibpy._errors import InvalidArgument
 from ibpy._text import quoted
 from ibpy.bench._errors import BenchError
+from ibpy.bench._plan import MAX_SECONDS
 from ibpy.bench._protocol import PHASES, Channel, Request, gather
 from ibpy.lab._process import kill_daemon, spawn_daemon
 
 T = TypeVar("T")
 
 
-def default_timeout() -> float:
-    """Seconds that a node may take over a step, beyond the step's own length."""
-    inside = lab.current()
-    return 120 if inside and inside.emulated else 30
+def checked_timeout(seconds: float | None = None) -> float:
+    """How long a node may take over a step, beyond the step's own length."""
+    if seconds is None:
+        inside = lab.current()
+        return 120 if inside and inside.emulated else 30
+    if not 0 < seconds <= MAX_SECONDS:
+        raise InvalidArgument(f"timeout must be above 0 and at most {MAX_SECONDS} s, not {seconds}")
+    return seconds
 
 
 @dataclass(frozen=True)

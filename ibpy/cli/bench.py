@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import signal
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, astuple, fields
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ibpy import bench, lab
-from ibpy._errors import InvalidArgument
 from ibpy._text import parse_size, printable
-from ibpy.bench import WORKLOADS, BenchError, Plan, Run, Settings, _ranks, _remote, _tables
+from ibpy.bench import WORKLOADS, Plan, Run, Settings, _ranks, _remote, _tables
 from ibpy.bench._claims import narrowed_to_claims
 from ibpy.bench._plan import parse_cpus, parse_rate, plan_for_this_machine, short_plan
+from ibpy.bench._resuming import require_replaceable, result_file, run_to_resume
 from ibpy.bench._session import run_with
-from ibpy.bench._store import require_writable
-from ibpy.bench._team import Placement, default_timeout, local_team
+from ibpy.bench._team import Placement, Team, checked_timeout, local_team
 from ibpy.cli._bench_output import Outputs, Progress, show_table
 from ibpy.cli._output import json_option
 from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
@@ -120,61 +117,38 @@ def command() -> None:
 @click.option("--resume", is_flag=True, help="Finish the run that is in the --output file.")
 @_output_options
 @click.option("--measure-only", is_flag=True, hidden=True)
-def cq(on: str | None, output: Path | None, resume: bool, **options: Any) -> None:
+def cq(on: str | None, **options: Any) -> None:
     """Shared or split CQs, and handled how? Runs the matrix and judges each claim.
 
     The default run takes about two minutes; under emulation its trials are fewer and shorter.
     Under srun or mpirun the ranks pair up, and rank 0 reports for all.
     """
     job, serve, peer = _ranks.current_job(), options["serve"], options["peer"]
-    chosen = {k: v for k, v in options.items() if k in _PLAN_OPTIONS and v not in (None, ())}
-    outputs = Outputs(options["as_json"], options["report"], options["csv"])
-    devices = options["devices"]
     if sum(map(bool, (job, serve, peer))) > 1:
         raise click.UsageError("use only one of --serve, --peer, and srun or mpirun")
-    if on and (job or serve or peer):
-        devices = devices or _devices_in_common(on)
+    if (inside := lab.current()) and inside.name == on:
         on = None
-    placement = Placement(devices, options["cpus"])
-    timeout = default_timeout() if options["timeout"] is None else options["timeout"]
-    if not 0 < timeout <= 3600:
-        raise InvalidArgument(f"timeout must be above 0 and at most 3600 seconds, not {timeout}")
+    elif on and (job or serve or peer):
+        options["devices"] = options["devices"] or _devices_in_common(on)
+        on = None
+    placement = Placement(options["devices"], options["cpus"])
+    timeout = checked_timeout(options["timeout"])
     for number in signal.SIGTERM, signal.SIGHUP:  # so that these too save the run
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
     if serve:
-        if chosen or output or any(astuple(outputs)):
+        if _choices(options) or any(options[name] for name in ("output", "report", "csv")):
             _say("the client chooses what to measure, and gets the results; ignoring those options")
         _remote.serve(serve, placement, timeout, lambda at: _say(f"serving one run on {at}"))
-        return
-    plan = plan_for_this_machine(**chosen)
-    if options["claims_only"]:
-        plan = narrowed_to_claims(plan)
-    if job and job.rank:
+    elif job and job.rank:
         _ranks.follow(job, placement, timeout)
-        return
-    outputs.check([output] if output else [])
-    unfinished = _run_to_resume(output, resume, chosen)
-
-    if job:
-        nodes = _ranks.lead(job, placement, timeout)
+    elif job:
+        _coordinate(_ranks.lead(job, placement, timeout), options)
     elif peer:
-        nodes = _remote.peer_team(peer, placement, timeout)
+        _coordinate(_remote.peer_team(peer, placement, timeout), options)
     else:
-        nodes = local_team(placement, timeout)
-    if options["measure_only"]:
-        with Progress() as progress:
-            run_with(nodes, unfinished or plan, output, progress)
-        return
-    with _result_file(output) as path:
-        if on:
-            _measure_in_lab(on, path, options | {"resume": resume})
-            run = bench.load(path)
-        else:
-            with Progress() as progress:
-                run = run_with(nodes, unfinished or plan, path, progress)
-    outputs.show({"Results": run})
+        _coordinate(on or local_team(placement, timeout), options)
 
 
 @command.command(epilog="Example: ibpy bench report before.json after.json --report both.html")
@@ -204,60 +178,46 @@ def _say(text: str) -> None:
 
 def _devices_in_common(fabric: str) -> Sequence[str]:
     """Separate commands cannot each start a lab, for their labs would not be connected."""
-    inside = lab.current()
-    if fabric in ("host", inside and inside.name):
-        return ()
-    if fabric == "soft":
-        return ("soft0",)
-    raise click.UsageError(f"start both ends inside one `ibpy lab run --on {fabric}` instead")
+    if fabric not in ("host", "soft"):
+        raise click.UsageError(f"start both ends inside one `ibpy lab run --on {fabric}` instead")
+    return ("soft0",) if fabric == "soft" else ()
 
 
-def _run_to_resume(output: Path | None, resume: bool, chosen: dict[str, Any]) -> Run | None:
-    if resume and not output:
-        raise click.UsageError("--resume needs the --output file of the run to finish")
-    if not output:
-        return None
-    require_writable(output)
-    if not resume:
-        if _unfinished(output):
-            raise BenchError(f"{output} holds an unfinished run; add --resume, or remove the file")
-        return None
-    run = bench.load(output)
-    planned = asdict(run.plan) | asdict(run.plan.settings)
-    for name in (name for name, value in chosen.items() if value != planned[name]):
-        raise InvalidArgument(f"{output} was begun with {name} {planned[name]}; leave it unchanged")
-    return run
+def _choices(options: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in options.items() if k in _PLAN_OPTIONS and v not in (None, ())}
 
 
-def _unfinished(path: Path) -> Run | None:
-    try:
-        run = bench.load(path)
-    except (BenchError, OSError):
-        return None
-    return run if run.remaining() else None
+def _plan(options: dict[str, Any]) -> Plan | Run:
+    output, choices = options["output"], _choices(options)
+    if options["resume"]:
+        if not output:
+            raise click.UsageError("--resume needs the --output file of the run to finish")
+        return run_to_resume(output, choices)
+    if output:
+        require_replaceable(output)
+    plan = plan_for_this_machine(**choices)
+    return narrowed_to_claims(plan) if options["claims_only"] else plan
 
 
-@contextmanager
-def _result_file(output: Path | None) -> Iterator[Path]:
-    """Where a run is kept as it grows. One that is cut short is kept even if nobody asked."""
-    with tempfile.TemporaryDirectory(prefix="ibpy-bench-") as folder:
-        path = output or Path(folder, "run.json")
-        try:
-            yield path
-        except BaseException:
-            if run := _unfinished(path):
-                kept = output or _rescue(run)
-                _say(f"{len(run.trials)} trials are kept; to go on, add --resume --output {kept}")
-            raise
+def _coordinate(where: AbstractContextManager[Team] | str, options: dict[str, Any]) -> None:
+    """`where` is the nodes, or the name of a lab in which to find them."""
+    plan, output = _plan(options), options["output"]
+    outputs = Outputs(options["as_json"], options["report"], options["csv"])
+    outputs.check([output] if output else [])
 
+    def measure(path: Path) -> Run:
+        if isinstance(where, str):
+            _measure_in_lab(where, path, options)
+            return bench.load(path)
+        with Progress() as progress:
+            return run_with(where, plan, path, progress)
 
-def _rescue(run: Run) -> Path:
-    name = time.strftime("ibpy-bench-%Y%m%d-%H%M%S.json")
-    try:
-        bench.save(run, path := Path(name))
-    except InvalidArgument:  # the working directory is not ours to write in
-        bench.save(run, path := Path(tempfile.mkdtemp(), name))
-    return path
+    if options["measure_only"]:
+        measure(output)
+        return
+    with result_file(output, _say) as path:
+        run = measure(path)
+    outputs.show({"Results": run})
 
 
 def _measure_in_lab(fabric: str, path: Path, options: dict[str, Any]) -> None:

@@ -75,9 +75,7 @@ class Engine:
         largest = device.limits.max_cqe
         recv_depth = in_range("recv_depth", recv_depth, 1, largest - 1)
         send_depth = in_range("send_depth", send_depth, 1, largest - recv_depth)
-        # Near a full CQ the ring signals sends of its own accord, which would undo the chains.
-        with_slack = min(send_depth + self.sender.chain, largest - recv_depth)
-        self.send_cq, self.recv_cq = self.layout.create_cqs(device, with_slack, recv_depth)
+        self.send_cq, self.recv_cq = self.layout.create_cqs(device, send_depth, recv_depth)
         self.error: BaseException | None = None
         self._chain = self.sender.chain_for(send_depth)
         self._on_error = on_error

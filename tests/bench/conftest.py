@@ -1,14 +1,10 @@
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
 
 from ibpy.lab.soft import SoftFabric
-
-CQ = [sys.executable, "-m", "ibpy", "bench", "cq"]
-ONE_CELL = ["--layout=shared", "--strategy=napi", "--sender=each"]
-BRIEFLY = ["--seconds=0.02", "--warmup=0", "--pings=5"]
+from tests.bench.command import CQ
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -10,13 +11,13 @@ from dataclasses import asdict
 
 import pytest
 
+from ibpy import bench, lab
 from ibpy.bench import BenchError, Settings
 from ibpy.bench._plan import Cell
 from ibpy.bench._protocol import VERSION, Request, Setup
 from ibpy.bench._remote import Address, Greeting, connect
 from ibpy.completion import STRATEGIES
-from tests.bench.conftest import BRIEFLY, ONE_CELL
-from tests.bench.test_command import finished
+from tests.bench.command import BRIEFLY, CQ, ONE_CELL, finished
 
 VERBS = ["--workload=verbs", "--layout=split", "--sender=each"]
 
@@ -158,3 +159,16 @@ def test_a_rank_that_waits_in_vain_says_why(start, tmp_path, rank):
     errors = finished(start("--timeout=0.5", env=as_rank(rank, 2)), status=1)
     assert "one shared directory" in errors
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.soak
+def test_between_two_guests(tmp_path):
+    ibpy = shlex.join(CQ)
+    client = f"--peer $IBPY_LAB_PEER --output run.json --repeats 1 {shlex.join(ONE_CELL)}"
+    client += " --workload udp --workload tcp --workload verbs"
+    script = f"if [ $IBPY_LAB_GUEST = 0 ]; then {ibpy} {client}; "
+    script += f"else {ibpy} --serve $IBPY_LAB_ADDRESS; fi"
+    assert lab.fabric("vm", guests=2).run(["sh", "-c", script], cwd=tmp_path, timeout=900) == 0
+    run = bench.load(tmp_path / "run.json")
+    assert [node.host for node in run.nodes] == ["guest0", "guest1"]
+    assert [trial.packets > 0 for trial in run.trials] == [True] * 3

@@ -9,18 +9,12 @@ import pytest
 
 from ibpy import bench
 from ibpy.cli import main
-from tests.bench.conftest import BRIEFLY, ONE_CELL
+from tests.bench.command import BRIEFLY, ONE_CELL, finished
 
 RESULT_FIELDS = {
     *("workload", "layout", "strategy", "sender", "throughput_mbps", "packets", "lost"),
     *("out_of_order", "interrupts", "context_switches", "cq_polls", "latency_us"),
 }
-
-
-def finished(process, status=0):
-    output, errors = process.communicate(timeout=120)
-    assert process.returncode == status, errors
-    return json.loads(output, parse_constant=pytest.fail) if output else errors
 
 
 def test_json_in_a_lab_of_its_own(start, tmp_path):

@@ -1,0 +1,61 @@
+"""Runs that were cut short: keeping them, guarding them, and taking them up again."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from ibpy._errors import InvalidArgument
+from ibpy.bench._errors import BenchError
+from ibpy.bench._results import Run
+from ibpy.bench._store import load, require_writable, save
+
+
+def run_to_resume(path: Path, choices: Mapping[str, object]) -> Run:
+    """`choices` are fields of a Plan or its Settings, and must be those of the run."""
+    require_writable(path)
+    run = load(path)
+    planned = asdict(run.plan) | asdict(run.plan.settings)
+    for name, value in choices.items():
+        if value != planned[name]:
+            raise InvalidArgument(f"{path} was begun with {name} {planned[name]}; leave that as is")
+    return run
+
+
+def require_replaceable(path: Path) -> None:
+    require_writable(path)
+    if _unfinished(path):
+        raise BenchError(f"{path} holds an unfinished run; add --resume, or remove the file")
+
+
+@contextmanager
+def result_file(output: Path | None, say: Callable[[str], object]) -> Iterator[Path]:
+    """Where a run is kept as it grows. One that is cut short is kept even without `output`."""
+    with tempfile.TemporaryDirectory(prefix="ibpy-bench-") as folder:
+        path = output or Path(folder, "run.json")
+        try:
+            yield path
+        except BaseException:
+            if run := _unfinished(path):
+                kept = output or _rescue(run)
+                say(f"{len(run.trials)} trials are kept; to go on, add --resume --output {kept}")
+            raise
+
+
+def _unfinished(path: Path) -> Run | None:
+    try:
+        run = load(path)
+    except (BenchError, OSError):
+        return None
+    return run if run.remaining() else None
+
+
+def _rescue(run: Run) -> Path:
+    name = time.strftime("ibpy-bench-%Y%m%d-%H%M%S.json")
+    try:
+        save(run, path := Path(name))
+    except InvalidArgument:  # the working directory is not ours to write in
+        save(run, path := Path(tempfile.mkdtemp(), name))
+    return path
