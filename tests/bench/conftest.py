@@ -5,6 +5,7 @@ import pytest
 
 from ibpy.lab.soft import SoftFabric
 from tests.bench.command import CQ
+from tests.cli.conftest import cli  # noqa: F401
 
 
 @pytest.fixture

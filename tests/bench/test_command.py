@@ -8,7 +8,6 @@ import signal
 import pytest
 
 from ibpy import bench
-from ibpy.cli import main
 from tests.bench.command import BRIEFLY, ONE_CELL, finished
 
 RESULT_FIELDS = {
@@ -81,10 +80,8 @@ def test_without_privilege(start, user_namespaces):
         ("--output run.json --report ./run.json", "named twice"),
     ],
 )
-def test_wrong_usage_is_refused_in_one_line(arguments, message, capsys, tmp_path, monkeypatch):
+def test_wrong_usage_is_refused_in_one_line(arguments, message, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="2"):
-        main(["bench", "cq", *arguments.split()])
-    output, errors = capsys.readouterr()
-    assert (output, errors.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
+    status, output, errors = cli("bench", "cq", *arguments.split())
+    assert (status, output, errors.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
     assert message in errors

@@ -7,21 +7,18 @@ import re
 import pytest
 
 from ibpy import bench
-from ibpy.cli import main
 from tests.bench.made_up import made_up_run
 
 
 @pytest.fixture
-def report(tmp_path, monkeypatch, capsys):
+def report(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
 
     def reported(runs, *options, status=0):
         for name, run in runs.items():
             bench.save(run, name)
-        with pytest.raises(SystemExit) as caught:
-            main(["bench", "report", *runs, *options])
-        assert (caught.value.code or 0) == status
-        output, errors = capsys.readouterr()
+        code, output, errors = cli("bench", "report", *runs, *options)
+        assert code == status
         return errors if status else output
 
     return reported
