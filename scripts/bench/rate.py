@@ -1,0 +1,125 @@
+"""The rate of 64-byte RC sends between two processes, beside perftest's ib_send_bw.
+
+    ibpy lab run --on soft -- python scripts/bench/rate.py
+
+Both post lists of 64 and signal the last, have 128 sends and 512 receives, and spin.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import socket
+import subprocess
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from rows import paired, show
+
+import ibpy
+import ibpy.lab
+
+SIZE, CHAIN, SENDS, RECEIVES = 64, 64, 128, 512
+SECONDS, MARGIN, ROUNDS = 4, 1, 3
+
+
+def connected(name: str, peer: Connection) -> ibpy.QueuePair:
+    device = ibpy.open(name)
+    cq = device.create_cq(SENDS + RECEIVES)
+    qp = device.alloc_pd().create_qp(
+        ibpy.QPType.RC, send_cq=cq, recv_cq=cq, max_send_wr=SENDS, max_recv_wr=RECEIVES
+    )
+    peer.send(qp.endpoint)
+    qp.connect(peer.recv())
+    return qp
+
+
+def receive(name: str, peer: Connection) -> None:
+    qp, done = connected(name, peer), ibpy.Completions(CHAIN)
+    refill, poll_into = qp.recv_batch([qp.pd.alloc(SIZE)] * CHAIN), qp.recv_cq.poll_into
+    for _ in range(RECEIVES // CHAIN):
+        refill.post()
+    peer.send("ready")
+    used = 0
+    while True:
+        used += poll_into(done)
+        if used >= CHAIN:
+            refill.post()
+            used -= CHAIN
+
+
+def send(name: str, peer: Connection) -> None:
+    qp, done = connected(name, peer), ibpy.Completions(SENDS)
+    chain, poll_into = (
+        qp.batch([qp.pd.alloc(SIZE)] * CHAIN, signal_every=CHAIN),
+        qp.send_cq.poll_into,
+    )
+    peer.recv()
+    for _ in range(SENDS // CHAIN):
+        chain.post()
+
+    def rate_over(seconds: float) -> float:
+        start, chains = time.monotonic(), 0
+        while (spent := time.monotonic() - start) < seconds:
+            while not (count := poll_into(done)):
+                pass
+            done.check()
+            chains += count
+            for _ in range(count):
+                chain.post()
+        return chains * CHAIN / spent
+
+    rate_over(MARGIN)
+    RESULT.value = rate_over(SECONDS - 2 * MARGIN)
+
+
+RESULT = multiprocessing.Value("d")
+
+
+def with_ibpy(sender: str, receiver: str) -> float:
+    context, ends = multiprocessing.get_context("fork"), multiprocessing.Pipe()
+    server = context.Process(target=receive, args=(receiver, ends[0]), daemon=True)
+    client = context.Process(target=send, args=(sender, ends[1]), daemon=True)
+    server.start()
+    client.start()
+    client.join(120)
+    server.kill()
+    server.join()
+    if client.exitcode != 0:
+        sys.exit("the sender failed")
+    return float(RESULT.value) / 1e6
+
+
+def with_perftest(sender: str, receiver: str) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    shape = f"-s {SIZE} -l {CHAIN} --recv_post_list {CHAIN} -Q {CHAIN} -t {SENDS} -r {RECEIVES}"
+    command = f"ib_send_bw {shape} -D {SECONDS} -f {MARGIN} -x 1 -F -p {port} -d".split()
+    with subprocess.Popen([*command, receiver], stdout=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None and not is_listening(port):
+                time.sleep(0.05)
+            client = subprocess.run(
+                [*command, sender, "127.0.0.1"], capture_output=True, text=True, timeout=120
+            )
+        finally:
+            server.kill()
+    for line in client.stdout.splitlines():
+        if line.split()[:1] == [str(SIZE)]:
+            return float(line.split()[-1])
+    sys.exit(f"ib_send_bw failed:\n{client.stdout}{client.stderr}")
+
+
+def is_listening(port: int) -> bool:
+    """A trial connection would use up the server's only client."""
+    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines())
+    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+if __name__ == "__main__":
+    lab = ibpy.lab.current() or sys.exit("run this under `ibpy lab run --on FABRIC --`")
+    first, second = (lab.devices * 2)[:2]
+    pairs = [(with_ibpy(first, second), with_perftest(first, second)) for _ in range(ROUNDS)]
+    measure = f"64-byte RC sends, {first.rstrip('0123456789')}"
+    show([paired(measure, "M/s", "ib_send_bw", pairs, at_least=0.9)], as_json="--json" in sys.argv)

@@ -1,0 +1,60 @@
+"""`make bench`: ibpy beside its peers, from one run. It exits with 1 if a target is missed.
+
+    make bench ARGS='binding soft'
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import binding
+import scaling
+from rows import Row, show
+
+import ibpy.lab
+
+HERE = Path(__file__).parent
+
+
+def rows_from(fabric: str, script: str, *arguments: str) -> Iterator[Row]:
+    """Runs one of the scripts here inside a lab."""
+    with tempfile.TemporaryFile() as output:
+        command = [sys.executable, str(HERE / script), "--json", *arguments]
+        if status := ibpy.lab.fabric(fabric).run(command, stdout=output):
+            sys.exit(f"{script} failed on {fabric} with status {status}")
+        output.seek(0)
+        yield from (Row(**row) for row in json.load(output))
+
+
+SECTIONS: dict[str, list[Callable[[], Iterable[Row]]]] = {
+    "binding": [binding.costs, binding.import_times, scaling.costs],
+    "soft": [partial(rows_from, "soft", script) for script in ("rate.py", "link.py")],
+    "rxe": [partial(rows_from, "vm", script) for script in ("rate.py", "link.py")],
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - SECTIONS.keys():
+        parser.error(f"no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
+    rows: list[Row] = []
+    for section in options.sections or SECTIONS:
+        print(f"measuring {section}...", file=sys.stderr)
+        for measure in SECTIONS[section]:
+            rows += (replace(row, measure=f"{section}: {row.measure}") for row in measure())
+    show(rows, as_json=options.json)
+    return any(row.holds is False for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
