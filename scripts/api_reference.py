@@ -1,6 +1,6 @@
 """Writes docs/api.md from the public names and their docstrings. A test keeps the two in step.
 
-    .venv/bin/python scripts/api_reference.py
+.venv/bin/python scripts/api_reference.py
 """
 
 from __future__ import annotations

@@ -44,12 +44,12 @@ class Resource(_ring.Resource):
 
     def close(self) -> None:
         """Ends its use, and that of everything made from it. Closing again does nothing."""
-        with self._shut() or nullcontext():
+        with (last_hold := self._shut()) or nullcontext():
+            if last_hold:
+                self._wake()
             # An earlier close may have been cut short by Ctrl-C, so this does not depend on it.
             for child in reversed(self._living_children()):
                 child.close()
-            if self._parents:
-                self._wake()
 
     def __enter__(self) -> Self:
         self._require_open()

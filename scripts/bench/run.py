@@ -1,6 +1,6 @@
 """`make bench`: ibpy beside its peers, from one run. It exits with 1 if a target is missed.
 
-    make bench ARGS='binding soft'
+make bench ARGS='binding soft'
 """
 
 from __future__ import annotations
@@ -41,7 +41,9 @@ SECTIONS: dict[str, list[Callable[[], Iterable[Row]]]] = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     options = parser.parse_args()

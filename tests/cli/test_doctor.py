@@ -26,7 +26,7 @@ def doctor(cli):
 @pytest.mark.guest
 def test_each_device_in_the_guest_carries_a_transfer(doctor):
     status, findings = doctor()
-    assert (status, {finding["level"] for finding in findings.values()}) == (0, {"ok"})
+    assert (status, [f for f in findings.values() if f["level"] != "ok"]) == (0, [])
     assert {"rxe0 loopback", "rxe1 loopback", "siw0 loopback", "memlock", "TUN"} <= findings.keys()
 
 

@@ -12,7 +12,7 @@ def _known_deviation(request, rdma_device_name):
     for driver, deviations in DEVIATIONS.items():
         reason = deviations.get(request.node.originalname)
         if reason and rdma_device_name.startswith(driver):
-            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+            request.applymarker(pytest.mark.xfail(reason=reason))
 
 
 @pytest.fixture

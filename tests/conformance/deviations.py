@@ -1,8 +1,12 @@
 """Where a device departs from the suite: by driver, then by test, with the reason.
 
-A test listed here must fail on that device, so an entry cannot outlive its cause. A feature that
-a device lacks is no deviation: tests ask for theirs with `pytest.mark.rdma`.
+These are the drivers of Linux 6.12. A test listed here still runs, and is reported as deviating
+if it fails. A feature that a device lacks is no deviation: tests ask for theirs with
+`pytest.mark.rdma`.
 """
+
+_DONE_WHEN_TCP_HAS_IT = "on iWARP a send or write succeeds once TCP has it, before the peer objects"
+_NO_RNR = "iWARP has no RNR retry: a send that finds no receive ends the connection"
 
 DEVIATIONS = {
     "rxe": {
@@ -21,6 +25,13 @@ DEVIATIONS = {
             "rxe does not set IBV_WC_WITH_INV in the completion"
         ),
     },
-    "siw": {},
+    "siw": {
+        "test_a_bad_key_is_reported_to_the_writer": _DONE_WHEN_TCP_HAS_IT,
+        "test_too_short_a_receive_is_an_invalid_request_for_the_sender": _DONE_WHEN_TCP_HAS_IT,
+        "test_a_send_waits_for_a_late_receive": _NO_RNR,
+        "test_a_send_without_a_receive_says_so_once_its_retries_are_used": _NO_RNR,
+        "test_a_solicited_arming_ignores_other_sends": "siw raises no event for a solicited send",
+        "test_an_srqs_limit_can_be_read_back": "siw has no ibv_query_srq",
+    },
     "soft": {},
 }

@@ -27,11 +27,18 @@ def test_an_srq_announces_its_limit_once(rdma_device, link):
     srq.recv_batch([srq.pd.alloc(1)] * 6).post()
     with rdma_device.events() as events:
         srq.arm(3)
-        assert srq.limit == 3
         a.batch([b"x"] * 5).post()
         b.recv_cq.wait(5, PATIENCE)
         assert next_event(events, EventType.SRQ_LIMIT_REACHED).subject is srq
         assert EventType.SRQ_LIMIT_REACHED not in [event.type for event in iter(events.poll, None)]
+
+
+@pytest.mark.rdma("srq")
+def test_an_srqs_limit_can_be_read_back(rdma_device):
+    srq = rdma_device.alloc_pd().create_srq(8)
+    srq.recv_batch([srq.pd.alloc(1)] * 6).post()
+    srq.arm(3)
+    assert srq.limit == 3
 
 
 def test_arming_gives_one_event(rc):
@@ -55,7 +62,8 @@ def test_a_solicited_arming_ignores_other_sends(rc):
     b.recv_cq.wait(1, PATIENCE, spin=True)
     assert b.recv_cq.channel.poll() is None
     a.post_send(b"2", solicited=True)
-    assert b.recv_cq.channel.get(PATIENCE) is b.recv_cq
+    b.recv_cq.wait(1, PATIENCE, spin=True)
+    assert b.recv_cq.channel.get(2) is b.recv_cq
 
 
 def test_cqs_that_share_a_channel_each_get_their_event(rdma_device, link):
