@@ -121,7 +121,7 @@ async def _try_providers(
 ) -> Connection:
     async def socket_answers() -> bool:
         try:
-            (await _socket.open_link(address, source, type(waiter)(waiter.remaining / 2))).close()
+            (await _socket.open_link(address, source, waiter, waiter.halfway)).close()
         except (ConnectError, Timeout):
             return False
         return True

@@ -12,6 +12,7 @@ from ibpy.cm._devices import Lease
 from ibpy.cm._errors import ConnectError, HandshakeError, Reject, Rejected
 from ibpy.cm._private_data import Meaning
 from ibpy.cm._settings import Settings
+from ibpy.cm._waiting import Waiter
 from ibpy.verbs import CompletionQueue, Device, QPType, QueuePair
 from ibpy.verbs._rdmacm_address import IpAddress
 from ibpy.verbs._resource import Resource
@@ -48,6 +49,7 @@ class Draft:
 
     def prepare(
         self,
+        waiter: Waiter,
         provider: Literal["rdmacm", "socket"],
         peer: IpAddress,
         pkey: int | None,
@@ -61,7 +63,7 @@ class Draft:
         if request is not None:
             conn.private_data, conn.reply = request, self.settings.private_data
         if is_new and self.settings.setup:
-            self._run_setup(conn, on_listener=request is not None)
+            waiter.step_aside(self._run_setup, conn, request is not None)
         return conn
 
     def make_qp(self, pkey: int | None) -> QueuePair:
@@ -114,7 +116,7 @@ class Draft:
         shared = given_or_new(None, sends + receives)
         return shared, shared
 
-    def _run_setup(self, conn: Connection, *, on_listener: bool) -> None:
+    def _run_setup(self, conn: Connection, on_listener: bool) -> None:
         assert self.settings.setup
         try:
             self.settings.setup(conn)

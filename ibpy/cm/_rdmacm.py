@@ -7,7 +7,6 @@ import errno
 import math
 import os
 import socket
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -99,14 +98,13 @@ async def dial(
     with waiter.closing_on_failure(CmLink(Id())) as link:
         await _resolve(link.id, draft, address, source, waiter)
         device, path = _settle(link.id, draft)
-        conn = draft.prepare("rdmacm", address, _pkey(device, path))
+        conn = draft.prepare(waiter, "rdmacm", address, _pkey(device, path))
         request = _parameters(conn.qp, settings, wrap(settings.private_data, MAX_REQUEST))
         if device.transport is Transport.IWARP:
             event = await waiter.call("waiting for the listener", _connect_iwarp, link.id, request)
         else:
             link.id.connect(request)
-            halfway = time.monotonic() + waiter.remaining / 2
-            if other_way and not await waiter.ready(link, halfway) and await other_way():
+            if other_way and not await waiter.ready(link, waiter.halfway) and await other_way():
                 raise Unreachable(errno.ETIMEDOUT, "no rdma_cm listener answers")
             event = await link.next_event(waiter, "waiting for the listener")
 
@@ -126,12 +124,14 @@ async def admit(draft: Draft, link: CmLink, request: Parameters, waiter: Waiter)
     try:
         device, path = _settle(link.id, draft)
         private_data, _ = unwrap(request.private_data, MAX_REQUEST)
-        conn = draft.prepare("rdmacm", link.id.destination, _pkey(device, path), private_data)
+        conn = draft.prepare(
+            waiter, "rdmacm", link.id.destination, _pkey(device, path), private_data
+        )
         depths = _depths(device, request)
-        _ready(conn.qp, link.id, depths, settings)
+        waiter.step_aside(_ready, conn.qp, link.id, depths, settings)
         link.id.accept(_parameters(conn.qp, settings, wrap(conn.reply, MAX_REPLY), depths))
     except Exception as error:
-        if isinstance(error, VerbsError) and link.id.poll():  # only a goodbye comes this early
+        if isinstance(error, VerbsError) and _has_left(link.id):
             raise HandshakeError(errno.ECONNRESET, "the client went away during setup") from None
         meaning, reason = excuse(error)
         if isinstance(error, Unavailable):
@@ -149,6 +149,15 @@ async def admit(draft: Draft, link: CmLink, request: Parameters, waiter: Waiter)
         raise HandshakeError(errno.ECONNRESET, "the client went away before it confirmed")
     conn.qp._connected(path)
     return draft.finish(link)
+
+
+def _has_left(cm_id: Id) -> bool:
+    """Whether a client has withdrawn its request. The kernel then has no attributes to give."""
+    try:
+        cm_id.qp_attributes(QPState.RTR)
+    except VerbsError:
+        return True
+    return False
 
 
 def check_usable(draft: Draft, address: IpAddress) -> None:

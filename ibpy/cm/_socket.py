@@ -124,13 +124,15 @@ class _Exchange:
         return HandshakeError(errno.ECONNRESET, f"the {self._handshake.peer} went away {when}")
 
 
-async def open_link(address: IpAddress, source: IpAddress | None, waiter: Waiter) -> SocketLink:
+async def open_link(
+    address: IpAddress, source: IpAddress | None, waiter: Waiter, deadline: float
+) -> SocketLink:
     with waiter.closing_on_failure(SocketLink(_addresses.new_socket(address))) as link:
         if source:
             link.socket.bind(_addresses.for_socket(source))
         code = link.socket.connect_ex(_addresses.for_socket(address))
         if code == errno.EINPROGRESS:
-            if not await waiter.ready(link, waiter.deadline, write=True):
+            if not await waiter.ready(link, deadline, write=True):
                 raise waiter.expired("waiting for TCP to connect")
             code = link.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code == errno.ECONNREFUSED:
@@ -147,13 +149,14 @@ async def dial(
     local = source or _addresses.source_for(address)
     port = choose_device(draft, local).port
     port.require_active()
-    with waiter.closing_on_failure(await open_link(address, source, waiter)) as link:
+    link = await open_link(address, source, waiter, waiter.deadline)
+    with waiter.closing_on_failure(link):
         exchange = _Exchange("client", link, settings, waiter)
         with exchange.explaining_failures():
             exchange.greet()
             await exchange.receive(Hello)
 
-            conn = draft.prepare("socket", address, settings.partition)
+            conn = draft.prepare(waiter, "socket", address, settings.partition)
             gids, ours = usable_gids(port, local), _describe(conn.qp)
             exchange.send(Request(ours, tuple(map(on_wire, gids)), settings.private_data))
             accept = await exchange.receive(Accept)
@@ -190,7 +193,7 @@ async def admit(
         port.require_active()
         gid, choice = pair_gids(usable_gids(port, local), request.gids)
         pkey = _partition(request.queue.pkey, settings)
-        conn = draft.prepare("socket", peer, pkey, request.private_data)
+        conn = draft.prepare(waiter, "socket", peer, pkey, request.private_data)
         ours = _describe(conn.qp)
         exchange.send(Accept(ours, on_wire(gid), choice, conn.reply))
 
@@ -200,8 +203,8 @@ async def admit(
         if is_infiniband(port):
             path = _reverse(theirs, path)
         else:  # on Ethernet the SL is each host's own business
-            path = find_path(port, path, local.port, waiter.timeout / 2)
-        path = _join(conn.qp, request.queue, path, gid, settings)
+            path = waiter.step_aside(find_path, port, path, local.port, waiter.timeout / 2)
+        path = waiter.step_aside(_join, conn.qp, request.queue, path, gid, settings)
         exchange.send(Ready())
     return draft.finish(link)
 

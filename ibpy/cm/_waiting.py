@@ -13,10 +13,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ibpy._errors import ClosedError, InvalidArgument, Timeout
+from ibpy.cm._turns import Turn
 
 if TYPE_CHECKING:
     import asyncio
@@ -75,8 +76,16 @@ class Waiter(ABC):
     def remaining(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
+    @property
+    def halfway(self) -> float:
+        return time.monotonic() + self.remaining / 2
+
     def next_step(self) -> None:  # noqa: B027
         """The peer has done its part so far. A client's deadline does not move for that."""
+
+    def step_aside(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls, on this thread, what may take long, and lets other handshakes go on meanwhile."""
+        return function(*arguments)
 
     async def readable(self, source: Source, doing: str) -> None:
         if not await self.ready(source, self.deadline):
@@ -134,23 +143,41 @@ class Waiter(ABC):
 
 
 class Blocking(Waiter):
+    _HEAD_START = 0
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__(timeout)
+        self._turn = Turn(self._HEAD_START)
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
-            coroutine.send(None)
+            with closing(coroutine):
+                self._turn.take(until(self.deadline))
+                coroutine.send(None)
         except StopIteration as finished:
             result: T = finished.value
             return result
+        finally:
+            self._turn.give_up()
         raise AssertionError("a provider awaited something other than its waiter")
 
+    def step_aside(self, function: Callable[..., T], *arguments: object) -> T:
+        self._turn.give_up()
+        result = function(*arguments)
+        self._turn.take(until(self.deadline))
+        return result
+
     async def _poll(self, fd: int, write: bool, timeout: float) -> bool:
-        return bool(_poller(fd, write).poll(_nap(timeout) * 1000))
+        return bool(self.step_aside(_poller(fd, write).poll, _nap(timeout) * 1000))
 
     async def _join(self, future: futures.Future[Any], timeout: float) -> None:
-        futures.wait([future], _nap(timeout))
+        self.step_aside(futures.wait, [future], _nap(timeout))
 
 
 class Serving(Blocking):
-    """For a listener's handshakes. Each has a thread already, and each step gets the full time."""
+    """For a listener's handshakes. Each step gets the full time, and closing ends the wait."""
+
+    _HEAD_START = 100  # a client that is waiting for us goes before one that has yet to call
 
     def __init__(self, timeout: float, stop: Source) -> None:
         super().__init__(timeout)
@@ -159,13 +186,10 @@ class Serving(Blocking):
     def next_step(self) -> None:
         self.deadline = time.monotonic() + self.timeout
 
-    async def call(self, doing: str, function: Callable[..., T], *arguments: object) -> T:
-        return function(*arguments)
-
     async def _poll(self, fd: int, write: bool, timeout: float) -> bool:
         poller = _poller(fd, write)
         poller.register(self._stop, select.POLLIN)
-        ready = dict(poller.poll(timeout * 1000))
+        ready = dict(self.step_aside(poller.poll, timeout * 1000))
         if self._stop in ready:
             raise ClosedError("the listener is closed")
         return bool(ready)
