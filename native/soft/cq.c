@@ -1,6 +1,10 @@
 /* Completion queues. */
 #include "objects.h"
 
+#include <sched.h>
+
+enum { EMPTY_POLLS_PER_YIELD = 256 };
+
 static struct event_queue *channel_queue(struct cq *cq)
 {
     return &((struct channel *)cq->ibv.channel)->queue;
@@ -97,6 +101,15 @@ void cq_purge(struct ibv_cq *ibv, struct qp *qp)
     STORE(cq->count, kept);
 }
 
+/* Spinning for an adapter's answer is free, but our peer may be waiting for this very CPU. */
+static void count_empty_poll(struct context *context)
+{
+    uint64_t polls = atomic_fetch_add_explicit(&context->counters->events[COUNT_cq_empty_polls], 1,
+                                               memory_order_relaxed);
+    if (polls % EMPTY_POLLS_PER_YIELD == 0 && sched_getcpu() == LOAD(context->node->peer_cpu))
+        sched_yield();
+}
+
 /* Returns how many of the wanted completions are there, or -EIO. If any are, it holds the lock. */
 static inline int begin_poll(struct cq *cq, int wanted)
 {
@@ -119,8 +132,7 @@ static inline int begin_poll(struct cq *cq, int wanted)
         }
         node_unlock(node);
     }
-    atomic_fetch_add_explicit(&cq->context->counters->events[COUNT_cq_empty_polls], 1,
-                              memory_order_relaxed);
+    count_empty_poll(cq->context);
     return LOAD(cq->overran) && !LOAD(cq->count) ? -EIO : 0;
 }
 

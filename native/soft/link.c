@@ -8,6 +8,7 @@
 #include "objects.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -25,6 +26,7 @@ enum {
 
 struct lane {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t written;
+    _Atomic int writer_cpu;
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t read;
     _Atomic bool writer_waits;
     _Alignas(2 * CACHE_LINE) uint8_t bytes[LANE_BYTES];
@@ -149,8 +151,10 @@ static void call(struct node *node, unsigned slot, unsigned caller, bool urgent)
 static void publish(struct node *node, struct link *link)
 {
     bool news = link->out && link->written != link->published;
-    if (news)
+    if (news) {
+        STORE(link->out->writer_cpu, sched_getcpu());
         atomic_store_explicit(&link->out->written, link->written, memory_order_release);
+    }
     link->published = link->written;
     if (link->in && link->read != LOAD(link->in->read)) {
         atomic_store(&link->in->read, link->read);
@@ -290,6 +294,8 @@ void links_take_mail(struct node *node)
     }
     for (unsigned slot; (slot = slot_set_pop(callers));) {
         node->links[slot].in = own_lane(node, slot);
+        if (slot != node->slot)
+            STORE(node->peer_cpu, LOAD(node->links[slot].in->writer_cpu));
         make_runnable(node, &node->links[slot]);
     }
     links_run(node);

@@ -59,6 +59,7 @@ struct node {
     unsigned slot;
     bool inherited;         /* This process was forked from the owner. */
     _Atomic uint32_t polls; /* Roughly how often the program has looked for more work. */
+    _Atomic int peer_cpu;   /* Where the last node that we heard from was running. */
 
     _Alignas(CACHE_LINE) pthread_mutex_t lock;
     _Atomic uint32_t contenders;
