@@ -110,7 +110,12 @@ class Run:
 
 
 def typical(measure: Measure, trials: Sequence[Trial]) -> Estimate:
-    return median([measure.of(trial) for trial in trials])
+    """The median of the trials; for round trips, that of all their samples, as the tables show."""
+    found = median([measure.of(trial) for trial in trials])
+    if measure is not LATENCY:
+        return found
+    pooled = Histogram.merged(trial.round_trips for trial in trials)
+    return found._replace(value=(pooled.percentile(0.5) or 0) / 1e3)
 
 
 def per_repeat(measure: Measure, trials: Sequence[Trial]) -> dict[int, float]:

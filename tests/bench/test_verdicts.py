@@ -61,6 +61,12 @@ def test_each_goal_gets_its_best_combination():
         assert names == {"split/busy/each", "shared/napi/each"}
 
 
+def test_the_recommended_round_trip_is_the_one_in_the_table():
+    found = document(made_up_run(noise=0.5, repeats=4))
+    quickest = min(result["latency_us"]["p50"] for result in found["results"])
+    assert found["recommendations"][1]["value"] == quickest
+
+
 def test_a_result_sums_its_counts_and_takes_the_median_of_its_rates():
     one = {"layouts": ("shared",), "strategies": ("softirq",), "senders": ("each",)}
     run = made_up_run(noise=0, repeats=3, pairs=2, **one)
