@@ -140,7 +140,8 @@ class Connected:
         try:
             return cm.listen((host, DEFAULT_PORT), **options)
         except OSError as error:
-            if error.errno != errno.EADDRINUSE:
+            # For a wildcard address, rdma_cm says "not available" when it means "in use".
+            if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise
         return cm.listen((host, 0), **options)  # another interface has the usual port
 
