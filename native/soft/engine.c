@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #define NAP MILLISECOND
+#define LINGER (40 * MICROSECOND)
 
 /* With this many polls during a nap, the program keeps up without help. */
 enum { BUSY_POLLS = 4 };
@@ -80,6 +81,20 @@ static void let_others_in(struct node *node)
     node_lock(node);
 }
 
+/* In the middle of a long message the next burst is near, and sleeping would leave one side of the
+ * lane idle while the other works. Not if we would be in the way of the peer. */
+static void linger(struct node *node)
+{
+    bool streaming = node->streaming;
+    node->streaming = false;
+    if (!streaming || node_has_mail(node) || sched_getcpu() == LOAD(node->peer_cpu))
+        return;
+    node_unlock(node);
+    for (uint64_t until = now() + LINGER; !node_has_mail(node) && now() < until;)
+        cpu_relax();
+    node_lock(node);
+}
+
 /* Returns whether the sleep ran its course undisturbed. */
 static bool rest(struct node *node, enum attention depth, uint64_t until)
 {
@@ -106,10 +121,12 @@ static void *run(void *argument)
             links_take_mail(node);
         run_timers(node);
         links_run(node);
+        if (!polls && !node->armed_cqs)
+            linger(node);
 
         enum attention depth = polls && !node->armed_cqs ? NAPPING : ASLEEP;
         atomic_store(&node->mailbox->attention, depth);
-        if ((needed && node_has_mail(node)) ||
+        if ((needed && node_has_mail(node)) || node->engine.stopping ||
             atomic_load(&node->fabric.shared->revision) != node->revision) {
             atomic_store(&node->mailbox->attention, AWAKE);
             let_others_in(node);

@@ -65,6 +65,7 @@ struct node {
     _Atomic uint32_t contenders;
     int32_t budget; /* Bytes that the holder may still send. */
     bool receives_ran_out, cq_overran;
+    bool streaming; /* Part of a long message has passed since the engine last looked. */
     uint32_t revision;
     unsigned armed_cqs;
 

@@ -3,8 +3,9 @@
 
 enum { FULL_MEMBER = 0x8000 };
 
-static void count_traffic(struct traffic *by_sl, const struct packet *packet)
+static void note_traffic(struct node *node, struct traffic *by_sl, const struct packet *packet)
 {
+    node->streaming |= packet->length && !(packet->flags & (FIRST | LAST));
     struct traffic *traffic = &by_sl[packet->route.sl % SERVICE_LEVELS];
     add_to(&traffic->packets, 1);
     add_to(&traffic->bytes, packet->length);
@@ -108,7 +109,7 @@ void wire_send(struct qp *qp, struct packet *packet)
         count(context, COUNT_dropped_port_down);
         return;
     }
-    count_traffic(context->counters->sent, packet);
+    note_traffic(node, context->counters->sent, packet);
     if (node->capture_file >= 0)
         capture_packet(node, packet, context->settings.infiniband);
     if (context->settings.impairment.enabled && !faults_impair(context, packet))
@@ -180,7 +181,7 @@ void wire_receive_at(struct qp *qp, const struct packet *packet)
 {
     if (!accepts(qp, packet))
         return;
-    count_traffic(qp->context->counters->received, packet);
+    note_traffic(qp->context->node, qp->context->counters->received, packet);
     if (qp->ibv.qp_type == IBV_QPT_UD)
         datagram_receive(qp, packet);
     else if (is_response(packet))
