@@ -50,7 +50,8 @@ class _Field(NamedTuple):
             return value
         raw = value.to_bytes(self.width // 8)
         if self.kind is str:
-            return raw.partition(b"\0")[0].decode(errors="replace")
+            # U+FFFD takes three bytes, so a name that held it might not fit its field again.
+            return raw.partition(b"\0")[0].decode(errors="replace").replace("\ufffd", "?")
         return self.kind(raw)
 
 
