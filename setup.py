@@ -58,7 +58,7 @@ class BuildExtensions(build_ext):
 
 setup(
     ext_modules=[
-        *(python_extension(*item) for item in MODULES.items() if files(f"{item[0]}/*.c")),
+        *(python_extension(*item) for item in MODULES.items()),
         soft_device(),
     ],
     cmdclass={"build_ext": BuildExtensions},

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rows import Row, paired
+from rows import Row, alone, paired
 
 HERE = Path(__file__).parent
 ROUNDS = 5
@@ -79,11 +79,4 @@ def import_times() -> Iterator[Row]:
         runs = [
             output_of(sys.executable, "-c", program, PYTHONDONTWRITEBYTECODE="") for _ in range(9)
         ]
-        took = statistics.median(map(float, runs)) * 1000
-        yield Row(
-            statement,
-            "ms",
-            took,
-            target=f"< {most}" if most else None,
-            holds=took < most if most else None,
-        )
+        yield alone(statement, "ms", statistics.median(map(float, runs)) * 1000, at_most=most)

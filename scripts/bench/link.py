@@ -2,30 +2,29 @@
 
 Each end of each link is a process of its own. Both links stay up, and take turns.
 
-    scripts/bench/link.py --on soft
-    scripts/bench/link.py --on vm --measure tcp --repeats 5 -- --layout shared
+    ibpy lab run --on vm -- python scripts/bench/link.py --measure tcp -- --layout shared
 """
 
 from __future__ import annotations
 
 import argparse
 import fcntl
-import json
 import os
 import socket
-import statistics
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any
+
+from programs import compiled, lab_devices, running
+from rows import FLAT, Row, alone, in_turns, paired, show
 
 import ibpy
 from ibpy import lab
@@ -40,20 +39,6 @@ MTU = 2044
 NEIGHBOURS = 4000
 FIRST_NEIGHBOUR = IPv4Address("10.1.0.2")
 TUNSETIFF, PLAIN_TUN = 0x400454CA, 0x1001
-
-
-@dataclass(frozen=True)
-class Row:
-    measure: str
-    unit: str
-    ibpy: float
-    against: str | None = None
-    baseline: float | None = None
-    ratio: float | None = None
-    """ibpy's figure over the baseline's: the median of the pairs."""
-    ratios: Sequence[float] = ()
-    target: str | None = None
-    holds: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -75,15 +60,6 @@ class End:
 
 
 Link = tuple[End, End]
-
-
-@contextmanager
-def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def start_ibpy(stack: ExitStack, number: int, device: str, flags: Sequence[str]) -> End:
@@ -120,37 +96,14 @@ def start_forwarders(stack: ExitStack, program: Path, devices: Sequence[str]) ->
     return ends[0], ends[1]
 
 
-def paired(
-    name: str,
-    unit: str,
-    against: str,
-    ours: Callable[[], float],
-    theirs: Callable[[], float],
-    repeats: int,
-    *,
-    least: float | None = None,
-    most: float | None = None,
-) -> Row:
-    pairs = []
-    for repeat in range(repeats):  # each goes first in turn
-        figures = {run: run() for run in ((ours, theirs) if repeat % 2 else (theirs, ours))}
-        pairs.append((figures[ours], figures[theirs]))
-    ratios = [round(mine / other, 2) for mine, other in pairs]
-    ratio = statistics.median(ratios)
-    figure, baseline = (statistics.median(column) for column in zip(*pairs, strict=True))
-    target = f"at least {least} times" if least else f"within {most} times" if most else None
-    holds = ratio >= least if least else ratio <= most if most else None
-    return Row(name, unit, figure, against, baseline, ratio, ratios, target, holds)
-
-
 def idle(end: End, seconds: int) -> list[Row]:
     time.sleep(3)  # until its announcements are over
     before = end.cpu_seconds()
     time.sleep(seconds)
     share, size = 100 * (end.cpu_seconds() - before) / seconds, end.resident_mib()
     return [
-        Row("An idle link, CPU", "% of a core", share, target="under 0.5", holds=share < 0.5),
-        Row("An idle link, memory", "MiB", size, target="under 64", holds=size < 64),
+        alone("An idle link's CPU", "% of a core", share, at_most=0.5),
+        alone("An idle link's memory", "MiB", size, at_most=64),
     ]
 
 
@@ -193,41 +146,34 @@ def cost_per_packet(end: End, neighbours: int) -> float:
     return float(1e6 * cpu / (end.status()["stats"]["tx_packets"] - packets))
 
 
-def measure(options: argparse.Namespace, devices: Sequence[str]) -> Iterator[Row]:
-    fabric = devices[0].rstrip("0123456789")
-    soft, seconds, repeats = fabric == "soft", options.seconds, options.repeats
-    comparisons: dict[str, tuple[str, str, Callable[[Link], float], dict[str, Any]]] = {
-        "ping": ("Median ping", "ms", lambda link: ping(*link, 100), {"most": 1.5}),
-        "tcp": (
-            "TCP",
-            "Mbit/s",
-            lambda link: iperf3(*link, seconds),
-            {"least": 2 if soft else 1.3},
-        ),
-        "udp": (
-            "UDP received",
-            "Mbit/s",
-            lambda link: iperf3(*link, seconds, "--udp", "--bitrate=0", "--length=1472"),
-            {"least": None if soft else 1.3},
-        ),
-    }
+def comparisons(ours: Link, theirs: Link, options: argparse.Namespace) -> Iterator[Row]:
+    def compare(name: str, unit: str, run: Callable[..., float], **bound: float | None) -> Row:
+        pairs = in_turns(partial(run, *ours), partial(run, *theirs), options.repeats)
+        return paired(f"{name} through IPoIB", unit, "C forwarder", pairs, **bound)
+
+    def stream(*flags: str) -> Callable[[End, End], float]:
+        return lambda client, server: iperf3(client, server, options.seconds, *flags)
+
+    soft = lab_devices()[0].startswith("soft")
+    if "ping" in options.measure:
+        yield compare("Median ping", "ms", partial(ping, count=100), at_most=1.5)
+    if "tcp" in options.measure:
+        yield compare("TCP", "Mbit/s", stream(), at_least=2 if soft else 1.3)
+    if "udp" in options.measure:
+        flood = stream("--udp", "--bitrate=0", "--length=1472")
+        yield compare("UDP received", "Mbit/s", flood, at_least=None if soft else 1.3)
+
+
+def measure(options: argparse.Namespace) -> Iterator[Row]:
+    devices = lab_devices()
     with ExitStack() as stack:
+        forwarder = stack.enter_context(compiled("forward.c", "-libverbs", "-pthread"))
         first, second = (start_ibpy(stack, n + 1, devices[n], options.flags) for n in (0, 1))
-        ours, theirs = (first, second), start_forwarders(stack, options.forwarder, devices)
+        ours, theirs = (first, second), start_forwarders(stack, forwarder, devices)
         for end in ours:
             await_ibpy(end)
         ping(*ours, 150)  # until the neighbours are known and the announcements over
-        for key, (name, unit, run, target) in comparisons.items():
-            if key in options.measure:
-                yield paired(
-                    f"{name} through IPoIB on {fabric}",
-                    unit,
-                    "the C forwarder",
-                    partial(run, ours),
-                    partial(run, theirs),
-                    repeats,
-                    **target,
-                )
+        yield from comparisons(ours, theirs, options)
         if "idle" in options.measure:
             yield from idle(first, 10)
         if "neighbours" in options.measure:
@@ -236,56 +182,26 @@ def measure(options: argparse.Namespace, devices: Sequence[str]) -> Iterator[Row
                 invent_neighbours(first, devices[1])
                 return cost_per_packet(first, neighbours)
 
-            many, one = partial(cost, NEIGHBOURS), partial(cost, 1)
-            name = f"CPU per packet with {NEIGHBOURS} neighbours on {fabric}"
-            yield paired(name, "µs", "1 neighbour", many, one, repeats, most=1.5)
+            pairs = in_turns(partial(cost, NEIGHBOURS), partial(cost, 1), options.repeats)
+            name = f"CPU per packet among {NEIGHBOURS:,} neighbours"
+            yield paired(name, "µs", "1 neighbour", pairs, at_most=FLAT)
 
 
-def show(row: Row) -> None:
-    text = f"{row.measure}: {row.ibpy:.4g} {row.unit}"
-    if row.against:
-        text += f", {row.ratio:.2f} times {row.against} ({row.baseline:.4g}); pairs {row.ratios}"
-    if row.target:
-        text += f"; {row.target}: {'holds' if row.holds else 'MISSED'}"
-    print(text, flush=True)
-
-
-def parse_arguments() -> argparse.Namespace:
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--on", choices=("soft", "vm", "host"), default="soft")
     parser.add_argument("--measure", action="append", choices=MEASURES, help="by default all")
     parser.add_argument("--seconds", type=int, default=5, help="of each iperf3 run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", action="store_true", help="print a list of rows")
-    parser.add_argument("--forwarder", type=Path, help=argparse.SUPPRESS)  # set inside the lab
     parser.add_argument("flags", nargs="*", help="for `ibpy ipoib up`, after --")
-    return parser.parse_args()
-
-
-def main() -> int:
-    options, inside = parse_arguments(), lab.current()
-    if not (options.forwarder and inside):
-        with tempfile.TemporaryDirectory(dir=Path.cwd(), prefix=".bench-") as folder:
-            program, source = Path(folder, "forward"), Path(__file__).with_name("forward.c")
-            subprocess.run(
-                ["cc", "-O2", source, "-o", program, "-libverbs", "-pthread"], check=True
-            )
-            again = [sys.executable, __file__, f"--forwarder={program}", *sys.argv[1:]]
-            return lab.fabric(options.on).run(again)
-
+    options, inside = parser.parse_args(), lab.current()
     # An idle link's CPU and memory under emulation say nothing about a real machine.
-    options.measure = options.measure or (MEASURES[:3] if inside.emulated else MEASURES)
+    options.measure = options.measure or (MEASURES[:3] if inside and inside.emulated else MEASURES)
     gain_tun_privilege()
-    rows = measure(options, (inside.devices * 2)[:2])
-    if options.json:
-        print(json.dumps(list(map(asdict, rows)), indent=2))
-    else:
-        for row in rows:
-            show(row)
-    return 0
+    show(measure(options), as_json=options.json)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,7 +1,7 @@
 /*
  * The plain C client that ibpy's path look-ups are compared with.
  *
- *   baseline COUNT IN_FLIGHT DGID
+ *   paths COUNT IN_FLIGHT DGID
  *
  * Sends COUNT Get(PathRecord) queries from the first active port, keeps IN_FLIGHT of them
  * outstanding, and prints the look-ups per second. A lost or failed reply ends it with status 1.
@@ -26,7 +26,7 @@ enum { MASK_DGID = 1 << 2, MASK_SGID = 1 << 3, MASK_PKEY = 1 << 13 };
 static void require(int holds, const char *otherwise)
 {
     if (!holds) {
-        fprintf(stderr, "baseline: %s\n", otherwise);
+        fprintf(stderr, "paths: %s\n", otherwise);
         exit(1);
     }
 }

@@ -1,29 +1,28 @@
-"""Compares ibpy's path look-ups with those of a plain C client, and exits 1 if a target is missed.
+"""Path look-ups from a real OpenSM, beside those of a plain C client (paths.c).
 
-    ibpy lab run --on ibsim -- python scripts/bench_sa/run.py
+    ibpy lab run --on ibsim -- python scripts/bench/paths.py
 
-The clients take turns, and each ratio is the median over the rounds. Every uncached look-up has a
-service ID of its own, so that each is a query on the wire.
+Every uncached look-up has a service ID of its own, so that each is a query on the wire.
 """
 
-import argparse
 import asyncio
 import itertools
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import timeit
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from programs import compiled
+from rows import Row, alone, in_turns, paired, show
 
 from ibpy.sa import SAClient
 
 DGID = "fe80::2:c903:0:41"
 C_IN_FLIGHT = 8
-LEAST_RATIO, MOST_CACHED_MICROSECONDS = 0.8, 5.0
-AT_ONCE = 500
+LOOK_UPS, AT_ONCE = 20_000, 500
 
 service_ids = itertools.count(1 << 32)
 
@@ -54,12 +53,12 @@ def one_by_one(sa: SAClient, ids: Sequence[int]) -> None:
         sa.path(DGID, service_id=n)
 
 
-def python_rate(look_up: Callable[[SAClient, Sequence[int]], None], count: int) -> float:
-    ids = list(itertools.islice(service_ids, count))
+def python_rate(look_up: Callable[[SAClient, Sequence[int]], None]) -> float:
+    ids = list(itertools.islice(service_ids, LOOK_UPS))
     with SAClient(timeout=60) as sa:
         start = time.perf_counter()
         look_up(sa, ids)
-        return count / (time.perf_counter() - start)
+        return LOOK_UPS / (time.perf_counter() - start)
 
 
 def cached_microseconds() -> float:
@@ -69,45 +68,24 @@ def cached_microseconds() -> float:
     return statistics.median(runs) / 50_000 * 1e6
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=20_000, help="look-ups in a round")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--all", action="store_true", help="also time the other ways to ask")
-    arguments = parser.parse_args()
-    ways = {"paths()": with_paths}
-    if arguments.all:
-        ways |= {"submit_path()": with_futures, "path_async()": with_asyncio, "path()": one_by_one}
+def measure() -> Iterator[Row]:
+    with compiled("paths.c", "-libumad") as program:
+        command = [str(word) for word in (program, LOOK_UPS, C_IN_FLIGHT, DGID)]
 
-    c_rates: list[float] = []
-    rates: dict[str, list[float]] = {name: [] for name in ways}
-    with tempfile.TemporaryDirectory() as folder:
-        baseline, source = Path(folder, "baseline"), Path(__file__).with_name("baseline.c")
-        subprocess.run(["cc", "-O2", "-Wall", "-o", baseline, source, "-libumad"], check=True)
-        command = [str(word) for word in (baseline, arguments.count, C_IN_FLIGHT, DGID)]
-        for _ in range(arguments.rounds):
-            c_rates.append(float(subprocess.check_output(command)))
-            for name, look_up in ways.items():
-                rates[name].append(python_rate(look_up, arguments.count))
+        def c_rate() -> float:
+            return float(subprocess.check_output(command))
 
-    print(f"{f'C, {C_IN_FLIGHT} in flight':16}{statistics.median(c_rates):8.0f}/s")
-    medians = {}
-    for name, measured in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(measured, c_rates, strict=True)]
-        medians[name] = statistics.median(ratios)
-        print(
-            f"{name:16}{statistics.median(measured):8.0f}/s  {medians[name]:.2f} of C "
-            f"({min(ratios):.2f} to {max(ratios):.2f})"
-        )
-    cached = cached_microseconds()
-    print(f"{'cached path()':16}{cached:8.2f} µs")
-    holds = medians["paths()"] >= LEAST_RATIO and cached < MOST_CACHED_MICROSECONDS
-    print(
-        f"targets (paths() at least {LEAST_RATIO} of C, cached under "
-        f"{MOST_CACHED_MICROSECONDS:g} µs): {'met' if holds else 'MISSED'}"
-    )
-    return 0 if holds else 1
+        for name, look_up, rounds, least in (
+            ("paths()", with_paths, 7, 0.8),
+            ("submit_path()", with_futures, 3, None),
+            ("path_async()", with_asyncio, 3, None),
+            ("path(), one by one", one_by_one, 3, None),
+        ):
+            pairs = in_turns(partial(python_rate, look_up), c_rate, rounds)
+            against = f"C, {C_IN_FLIGHT} in flight"
+            yield paired(f"Uncached look-ups, {name}", "/s", against, pairs, at_least=least)
+    yield alone("A cached look-up", "µs", cached_microseconds(), at_most=5)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    show(measure(), as_json="--json" in sys.argv)

@@ -8,20 +8,18 @@ Both post lists of 64 and signal the last, have 128 sends and 512 receives, and 
 from __future__ import annotations
 
 import multiprocessing
-import socket
-import subprocess
 import sys
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from rows import paired, show
+from programs import MILLIONS_A_SECOND, lab_devices, perftest
+from rows import in_turns, paired, show
 
 import ibpy
-import ibpy.lab
 
 SIZE, CHAIN, SENDS, RECEIVES = 64, 64, 128, 512
-SECONDS, MARGIN, ROUNDS = 4, 1, 3
+SECONDS, MARGIN, ROUNDS = 4, 1, 5
+RESULT = multiprocessing.Value("d")
 
 
 def connected(name: str, peer: Connection) -> ibpy.QueuePair:
@@ -74,10 +72,8 @@ def send(name: str, peer: Connection) -> None:
     RESULT.value = rate_over(SECONDS - 2 * MARGIN)
 
 
-RESULT = multiprocessing.Value("d")
-
-
-def with_ibpy(sender: str, receiver: str) -> float:
+def with_ibpy() -> float:
+    sender, receiver = lab_devices()
     context, ends = multiprocessing.get_context("fork"), multiprocessing.Pipe()
     server = context.Process(target=receive, args=(receiver, ends[0]), daemon=True)
     client = context.Process(target=send, args=(sender, ends[1]), daemon=True)
@@ -91,35 +87,12 @@ def with_ibpy(sender: str, receiver: str) -> float:
     return float(RESULT.value) / 1e6
 
 
-def with_perftest(sender: str, receiver: str) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+def with_perftest() -> float:
     shape = f"-s {SIZE} -l {CHAIN} --recv_post_list {CHAIN} -Q {CHAIN} -t {SENDS} -r {RECEIVES}"
-    command = f"ib_send_bw {shape} -D {SECONDS} -f {MARGIN} -x 1 -F -p {port} -d".split()
-    with subprocess.Popen([*command, receiver], stdout=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None and not is_listening(port):
-                time.sleep(0.05)
-            client = subprocess.run(
-                [*command, sender, "127.0.0.1"], capture_output=True, text=True, timeout=120
-            )
-        finally:
-            server.kill()
-    for line in client.stdout.splitlines():
-        if line.split()[:1] == [str(SIZE)]:
-            return float(line.split()[-1])
-    sys.exit(f"ib_send_bw failed:\n{client.stdout}{client.stderr}")
-
-
-def is_listening(port: int) -> bool:
-    """A trial connection would use up the server's only client."""
-    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines())
-    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+    return perftest(f"ib_send_bw {shape} -D {SECONDS} -f {MARGIN}", MILLIONS_A_SECOND)
 
 
 if __name__ == "__main__":
-    lab = ibpy.lab.current() or sys.exit("run this under `ibpy lab run --on FABRIC --`")
-    first, second = (lab.devices * 2)[:2]
-    pairs = [(with_ibpy(first, second), with_perftest(first, second)) for _ in range(ROUNDS)]
-    measure = f"64-byte RC sends, {first.rstrip('0123456789')}"
-    show([paired(measure, "M/s", "ib_send_bw", pairs, at_least=0.9)], as_json="--json" in sys.argv)
+    pairs = in_turns(with_ibpy, with_perftest, ROUNDS)
+    row = paired("64-byte RC sends, batched", "M/s", "ib_send_bw", pairs, at_least=0.9)
+    show([row], as_json="--json" in sys.argv)

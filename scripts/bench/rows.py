@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 
+from ibpy.bench._tables import number
 from ibpy.cli._output import print_table
+
+FLAT = 1.5
+"""How much dearer a crowd may make one message: enough for cache misses, but for no search."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,42 @@ def paired(
     ratios = [ours / theirs for ours, theirs in pairs]
     ratio = statistics.median(ratios)
     ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
-    target, holds = None, None
-    if at_least is not None:
-        target, holds = f">= {at_least:.3g}", ratio >= at_least
-    elif at_most is not None:
-        target, holds = f"<= {at_most:.3g}", ratio <= at_most
+    target, holds = _judge(ratio, at_least, at_most)
     return Row(measure, unit, ours, against, theirs, ratio, ratios, target, holds)
+
+
+def alone(
+    measure: str,
+    unit: str,
+    figure: float,
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> Row:
+    """From a figure that has no baseline, and a bound on the figure itself."""
+    target, holds = _judge(figure, at_least, at_most)
+    return Row(measure, unit, figure, target=target and f"{target} {unit}", holds=holds)
+
+
+def in_turns(
+    ours: Callable[[], float], theirs: Callable[[], float], rounds: int
+) -> list[tuple[float, float]]:
+    """Each goes first in every other round."""
+    pairs = []
+    for turn in range(rounds):
+        figures = {run: run() for run in ((ours, theirs) if turn % 2 else (theirs, ours))}
+        pairs.append((figures[ours], figures[theirs]))
+    return pairs
+
+
+def _judge(
+    value: float, at_least: float | None, at_most: float | None
+) -> tuple[str | None, bool | None]:
+    if at_least is not None:
+        return f">= {at_least:.3g}", value >= at_least
+    if at_most is not None:
+        return f"<= {at_most:.3g}", value <= at_most
+    return None, None
 
 
 def show(rows: Iterable[Row], *, as_json: bool) -> None:
@@ -54,9 +88,9 @@ def show(rows: Iterable[Row], *, as_json: bool) -> None:
         (
             (
                 row.measure,
-                f"{row.ibpy:.4g} {row.unit}",
+                f"{number(row.ibpy)} {row.unit}",
                 row.against or "",
-                "" if row.baseline is None else f"{row.baseline:.4g}",
+                "" if row.baseline is None else number(row.baseline),
                 "" if row.ratio is None else f"{row.ratio:.3g}",
                 f"{min(row.ratios):.3g} to {max(row.ratios):.3g}" if len(row.ratios) > 1 else "",
                 row.target or "",

@@ -23,10 +23,10 @@ import ibpy.lab
 HERE = Path(__file__).parent
 
 
-def rows_from(fabric: str, script: str, *arguments: str) -> Iterator[Row]:
+def rows_from(fabric: str, script: str) -> Iterator[Row]:
     """Runs one of the scripts here inside a lab."""
     with tempfile.TemporaryFile() as output:
-        command = [sys.executable, str(HERE / script), "--json", *arguments]
+        command = [sys.executable, str(HERE / script), "--json"]
         if status := ibpy.lab.fabric(fabric).run(command, stdout=output):
             sys.exit(f"{script} failed on {fabric} with status {status}")
         output.seek(0)
@@ -35,8 +35,11 @@ def rows_from(fabric: str, script: str, *arguments: str) -> Iterator[Row]:
 
 SECTIONS: dict[str, list[Callable[[], Iterable[Row]]]] = {
     "binding": [binding.costs, binding.import_times, scaling.costs],
-    "soft": [partial(rows_from, "soft", script) for script in ("rate.py", "link.py")],
+    "soft": [
+        partial(rows_from, "soft", script) for script in ("soft_device.py", "rate.py", "link.py")
+    ],
     "rxe": [partial(rows_from, "vm", script) for script in ("rate.py", "link.py")],
+    "sa": [partial(rows_from, "ibsim", "paths.py")],
 }
 
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 
-from rows import Row, paired
+from rows import FLAT, Row, in_turns, paired
 
 import ibpy
 from ibpy import Access, QPType
 from ibpy.lab.soft import SoftFabric
 
-MESSAGES, ROUNDS, FLAT = 20_000, 9, 1.5
+MESSAGES, ROUNDS = 20_000, 9
 
 
 def writer(device: ibpy.Device, qps: int, regions: int) -> Callable[[], float]:
@@ -55,5 +55,5 @@ def costs() -> Iterator[Row]:
         ):
             with ibpy.open("soft0") as crowded, ibpy.open("soft1") as empty:
                 runs = writer(crowded, qps, regions), writer(empty, 1, 1)
-                pairs = [(runs[0](), runs[1]()) for _ in range(ROUNDS)]
+                pairs = in_turns(*runs, ROUNDS)
             yield paired(f"A write among {many}, soft", "ns", one, pairs, at_most=FLAT)
