@@ -9,4 +9,4 @@ def test_hello(rc_pair: Pair) -> None:
     b.qp.post_recv(inbox)
     a.qp.post_send(b"hello")
     (done,) = b.recv_cq.wait(1, timeout=10)
-    assert inbox.view[: done.byte_len] == b"hello"
+    assert bytes(inbox.view[: done.byte_len]) == b"hello"

@@ -61,6 +61,8 @@ class _Shown:
     def __repr__(self) -> str:
         if isinstance(self.value, enum.Enum):
             return f"{type(self.value).__name__}.{self.value.name}"
+        if isinstance(self.value, int) and self.value > 0xFFFF and self.value % 1000:
+            return hex(self.value)
         text = repr(self.value)
         return "..." if text.startswith("<") else text
 

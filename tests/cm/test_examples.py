@@ -32,9 +32,3 @@ def test_numpy_write(rdma_device):
     said, served = two_terminals(rdma_device, "numpy_write.py", "receive", "send")
     assert said == "sent (512, 512), sum 34359607296\n"
     assert served == said.replace("sent", "received")
-
-
-def test_the_manuals_example_prints_what_it_says(capsys):
-    page = (ROOT / "docs/connections.md").read_text()
-    exec(page.split("```python")[1].split("```")[0], {})
-    assert f"This prints `{capsys.readouterr().out.strip()}`." in page

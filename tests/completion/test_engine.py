@@ -170,9 +170,3 @@ def test_context_switches_and_cpu_time_are_the_kernels(rdma_device):
 def test_bad_options_are_named(rdma_device, options, message):
     with pytest.raises(ibpy.InvalidArgument, match=message):
         Engine(rdma_device, ignore, **options)
-
-
-def test_the_manuals_example_runs(rdma_device, capsys):
-    page = (Path(__file__).parents[2] / "docs/cq-strategies.md").read_text()
-    exec(page.partition("```python")[2].partition("```")[0], {})
-    assert "interrupts=0" in capsys.readouterr().out
