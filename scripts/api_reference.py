@@ -17,6 +17,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from ibpy.completion import Layout, Sender, Strategy
+
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = (
     "ibpy",
@@ -35,8 +37,8 @@ INTRODUCTION = """\
 # API reference
 
 Every public name, from its docstring; `scripts/api_reference.py` writes this page. A program
-written against these names keeps working in later releases. A class that is shown without
-arguments is made by another call, not by you.
+written against these names keeps working in later releases. A record takes its fields as
+keywords. Any other class that is shown without parentheses is made by another call, not by you.
 """
 
 
@@ -69,7 +71,7 @@ class _Shown:
 
 def prose(docstring: str | None) -> str:
     text = inspect.cleandoc(docstring or "")
-    return re.sub(r"\n    (\w+):", r"\n- `\1`:", text).replace("\n        ", "\n  ")
+    return re.sub(r"\n    ([\w*]+(?:, \w+)*):", r"\n- `\1`:", text).replace("\n        ", "\n  ")
 
 
 def item(heading: str, docstring: str | None) -> str:
@@ -111,9 +113,9 @@ def members(cls: type) -> Iterator[str]:
 def is_made_by_users(cls: type) -> bool:
     if dataclasses.is_dataclass(cls):
         return False  # its fields are listed anyway
-    return cls.__name__ in (
+    return issubclass(cls, Layout | Strategy | Sender) or cls.__name__ in (
         "Gid", "Completions", "SAClient", "Interface", "Namespace", "Engine", "Faults", "Reject",
-        "MemoryNetwork", "MadPort",
+        "MemoryNetwork",
     )  # fmt: skip
 
 

@@ -118,7 +118,7 @@ def command() -> None:
 @_output_options
 @click.option("--measure-only", is_flag=True, hidden=True)
 def cq(on: str | None, **options: Any) -> None:
-    """Shared or split CQs, and handled how? Runs the matrix and judges each claim.
+    """Measure shared and split CQs under each way of handling them.
 
     The default run takes about two minutes; under emulation its trials are fewer and shorter.
     Under srun or mpirun the ranks pair up, and rank 0 reports for all.

@@ -19,7 +19,7 @@ from ibpy.verbs._loader import is_embedded
 @click.option("--on", type=click.Choice(lab.FABRICS), help="Start this lab and run in it.")
 @json_option
 def command(on: str | None, as_json: bool) -> None:
-    """Link two nodes over RDMA, run ping and iperf3 across, and clean up.
+    """Link two nodes over RDMA, and run ping and iperf3 across.
 
     It uses a real device if there is one, and otherwise the embedded one. It needs no root.
     """

@@ -14,7 +14,7 @@ _HEADINGS = "Device", "Port", "State", "Link", "MTU", "Gb/s", "LID", "GID", "GUI
 @click.command("devices", epilog="Example: ibpy lab run --on vm -- ibpy devices --json")
 @json_option
 def command(as_json: bool) -> None:
-    """Lists the RDMA devices and their ports, with the GID that ibpy would send from.
+    """List the RDMA devices, their ports and the GID to send from.
 
     With no device it fails, and says how to get one. --json adds the GID and P_Key tables.
     """

@@ -11,9 +11,10 @@ from ibpy.cli._output import json_option, print_json, print_table
 @click.option("--device", "names", multiple=True, metavar="DEV", help="Check only this device.")
 @json_option
 def command(names: tuple[str, ...], as_json: bool) -> None:
-    """Checks that RDMA can work here, with a real transfer on each device, and says how to fix it.
+    """Check that RDMA can work here, and say how to fix it.
 
-    It fails if it finds a problem. A warning costs one feature, and does not fail it.
+    It makes a real transfer on each device, and fails if it finds a problem. A warning costs one
+    feature, and does not fail it.
     """
     from ibpy.lab._doctor import examine
 

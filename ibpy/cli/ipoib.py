@@ -105,7 +105,7 @@ def _noting_signals() -> Iterator[list[int]]:
 @_netns_option
 @json_option
 def status(name: str, netns: str | None, as_json: bool) -> None:
-    """Show the neighbours, paths, groups and counters of the interface NAME."""
+    """Show the neighbours, paths, groups and counters of NAME."""
     report = read_status(name, netns=netns)
     if as_json:
         print_json(report)

@@ -77,7 +77,7 @@ def run(
     words: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Run COMMAND on a fabric, with IBPY_DEVICE set, and exit with its status.
+    """Run COMMAND on a fabric, with IBPY_DEVICE set.
 
     \b
     host   this machine's devices, or rxe or siw links made for the run
@@ -85,7 +85,7 @@ def run(
     soft   the embedded soft0 and soft1; needs no root and no kernel support
     ibsim  a simulated InfiniBand subnet with a real OpenSM
 
-    The status is 124 at the time limit, and 125 if the guest crashed.
+    The status is the command's; 124 at the time limit, and 125 if the guest crashed.
     """
     given = {
         name: value

@@ -33,7 +33,7 @@ _DROPPING_VL = 15
 @click.option("--timeout", type=float, default=10, show_default=True, metavar="SECONDS")
 @json_option
 def command(dest: str, device: str | None, timeout: float, as_json: bool, **options: Any) -> None:
-    """Show the path to DEST, its service level (SL) and its virtual lane (VL).
+    """Show the path to DEST, its service level and virtual lane.
 
     DEST is a GID, a GUID, a LID or a node name. On RoCE it is an IP address or a host name.
     """

@@ -130,7 +130,7 @@ def counters(device: str, sl: int | None, pid: int | None, as_json: bool) -> Non
 @click.option("--seconds", type=_Seconds(), help="Stop after this long.")
 @_pid_option
 def capture(file: str, seconds: float | None, pid: int | None) -> None:
-    """Write the fabric's packets to FILE for Wireshark, until interrupted."""
+    """Write the fabric's packets to a pcap FILE, until interrupted."""
     with _attach(pid) as fabric, _stop_signals_held(), fabric.capture(file):
         click.echo("Capturing; stop with Ctrl-C.", err=True)
         _wait(seconds)

@@ -108,8 +108,9 @@ def format_guid(guid: int) -> str:
 
 
 def parse_pkey(value: int | str) -> int:
-    """Reads 0x8010 or 32784, and bare hex that cannot be meant as decimal, such as ffff."""
-    if isinstance(value, str) and re.fullmatch(r"(?=.*[a-f])[0-9a-f]{1,4}", value.strip().lower()):
+    """Reads 0x8010 or 32784, and bare hex as in ffff, 0020 and the interface name ib0.8010."""
+    bare_hex = r"(?=.*[a-f])[0-9a-f]{1,4}|[089][0-9]{3}"
+    if isinstance(value, str) and re.fullmatch(bare_hex, value.strip().lower()):
         value = int(value, 16)
     pkey = parse_int("a P_Key", value, 0, 0xFFFF)
     if not pkey & ~FULL_MEMBER:

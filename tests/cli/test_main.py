@@ -17,6 +17,7 @@ def test_every_help_has_an_example(cli, path):
     status, output, _ = cli(*path, "--help")
     assert status == 0
     assert "Example" in output
+    assert "...\n" not in output.partition("Commands:")[2], "a summary is cut short"
 
 
 @pytest.mark.parametrize("arguments", [["devcies"], ["devices", "--jsno"], ["\x1b[2J"]])

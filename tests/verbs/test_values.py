@@ -56,7 +56,8 @@ def test_guid_spellings(spelling):
     ("parse", "spellings", "value"),
     [
         (parse_pkey, ["0xffff", "FFFF", " 65535 ", 0xFFFF], 0xFFFF),
-        (parse_pkey, ["0x8010", "32784"], 0x8010),
+        (parse_pkey, ["0x8010", "32784", "8010"], 0x8010),
+        (parse_pkey, ["0x20", "32", "0020"], 0x20),
         (parse_size, ["4096", "4k", "4 KiB", "4KB", "0x1000", "4_096", "4096 B", 4096], 4096),
         (parse_size, ["1.5M", "1536 kib"], 3 << 19),
     ],
