@@ -8,7 +8,7 @@ from setuptools.command.build_ext import build_ext
 
 # A newer compiler's new warning should stop our CI, not a user's install.
 WARNINGS = ["-Wall", "-Wextra"] + (["-Werror"] if os.environ.get("IBPY_WERROR") else [])
-FLAGS = ["-std=gnu11", "-O3", "-fvisibility=hidden", *WARNINGS]
+FLAGS = ["-std=gnu11", "-O3", "-flto", "-fvisibility=hidden", *WARNINGS]
 MODULES = {"ring": "ibpy.verbs._ring", "packet": "ibpy.ipoib._packet", "load": "ibpy.bench._load"}
 SOFT_DEVICE = "libibpy-soft"
 
@@ -25,7 +25,8 @@ def python_extension(folder: str, module: str) -> Extension:
         include_dirs=["native"],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
-        extra_compile_args=FLAGS,
+        extra_compile_args=[*FLAGS, "-fno-plt"],
+        extra_link_args=["-flto=auto"],
     )
 
 
@@ -35,7 +36,7 @@ def soft_device() -> Extension:
         f"ibpy.verbs.{SOFT_DEVICE}",
         sources=files("soft/*.c"),
         depends=files("soft/*.h") + files("soft/*.map"),
-        extra_compile_args=[*FLAGS, "-pthread", "-flto", "-fno-semantic-interposition"],
+        extra_compile_args=[*FLAGS, "-pthread", "-fno-semantic-interposition"],
         extra_link_args=[
             "-pthread",
             "-flto=auto",

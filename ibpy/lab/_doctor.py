@@ -184,7 +184,7 @@ def _transfer(check: str, device: Device) -> Finding:
         b.post_recv(inbox)
         a.post_send(data)
         b.recv_cq.wait(1, _TRANSFER_TIMEOUT)
-        a.post_read(copy, inbox.remote, fence=True)
+        a.post_read(copy, inbox.remote)
         a.send_cq.wait(2, _TRANSFER_TIMEOUT)
         if copy.view != data:
             return Finding(check, "problem", "the data came back changed", "update its driver")

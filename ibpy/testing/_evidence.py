@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ibpy.verbs._resource import Resource
 
 _MOST_QPS_SHOWN = 20
+_SECONDS_TO_LET_GO = 1.0  # a thread that handles a disconnect holds its connection for a moment
 
 
 class LeakWarning(pytest.PytestWarning):
@@ -55,8 +57,10 @@ class Evidence:
 
     def leaks(self) -> list[str]:
         """Those of them that something still refers to. Dropping an object is not a leak."""
-        if any(reference() is not None for reference in self._left_open):
-            gc.collect()
+        deadline = time.monotonic() + _SECONDS_TO_LET_GO
+        while any(r() is not None for r in self._left_open) and time.monotonic() < deadline:
+            if not gc.collect():
+                time.sleep(0.02)
         return [str(each) for reference in self._left_open if (each := reference()) is not None]
 
 

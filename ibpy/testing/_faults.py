@@ -76,7 +76,7 @@ class RealFaults(_QueuePairFaults):
             self._repairs["impair"] = lambda: _netlink("tc", "del", "netem", index, _NETEM)
 
     def port_down(self) -> None:
-        """The other end of the wire loses its carrier too."""
+        """The other end of the wire loses its carrier too, and rxe may fail every QP of this."""
         index, port = self._interface("port_down"), self._device.port
 
         def up() -> None:

@@ -76,6 +76,17 @@ def pytest_itemcollected(item: pytest.Item) -> None:
         item.user_properties.append((DEVICE_PROPERTY, selection(item.config).devices[0]))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Faults on rxe go last. A link that was down can leave the device without rdma_cm for good."""
+
+    def disturbs_rxe(item: pytest.Item) -> bool:
+        on_rxe = (_device_of(item) or "").startswith("rxe")
+        return on_rxe and "faults" in getattr(item, "fixturenames", ())
+
+    items.sort(key=disturbs_rxe)
+
+
 def pytest_report_collectionfinish(
     config: pytest.Config, items: Sequence[pytest.Item]
 ) -> list[str]:

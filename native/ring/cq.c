@@ -291,7 +291,7 @@ static PyObject *cq_arm(CompletionQueue *self, PyObject *const *args, Py_ssize_t
         return NULL;
     int code = ibv_req_notify_cq(self->base.handle, solicited_only);
     if (code)
-        return raise_verbs_error(abs(code), "ibv_req_notify_cq", (PyObject *)self), NULL;
+        return raise_verbs_error(error_code(code), "ibv_req_notify_cq", (PyObject *)self), NULL;
     Py_RETURN_NONE;
 }
 

@@ -1,8 +1,6 @@
 /* Hands prepared requests to the device, if their queues have room and can take them now. */
 #include "ring.h"
 
-#include <stdlib.h>
-
 /* Software devices copy during the post. Below these sizes that is quicker than a GIL hand-over. */
 enum { BRIEF_REQUESTS = 8, BRIEF_BYTES = 16384 };
 
@@ -98,7 +96,7 @@ int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t longest)
     book_sends(qp->sends, requests, count);
     hold(self);
     PyThreadState *thread = slow ? PyEval_SaveThread() : NULL;
-    int code = ring_doorbell(self->handle, &requests->send, &refused);
+    int code = error_code(ring_doorbell(self->handle, &requests->send, &refused));
     if (thread)
         PyEval_RestoreThread(thread);
     if (code)
@@ -108,7 +106,7 @@ int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t longest)
     settle();
     if (!LIKELY(!qp->receiver.failed) && !refused)
         return call(qp, "_flush", count);
-    return LIKELY(!code) ? 0 : raise_verbs_error(abs(code), "ibv_post_send", (PyObject *)qp);
+    return LIKELY(!code) ? 0 : raise_verbs_error(code, "ibv_post_send", (PyObject *)qp);
 }
 
 static CompletionQueue *first_full_cq(const WorkQueue *queue, size_t wanted)
@@ -155,8 +153,9 @@ int post_receives(Receiver *receiver, Request *requests, size_t count)
                    : ibv_post_recv(receiver->base.handle, &requests->receive, &refused);
     if (LIKELY(!code))
         return receiver->failed ? call(receiver, "_flush", count) : 0;
+    code = error_code(code);
     unbook_receives(refused);
     settle();
-    return raise_verbs_error(abs(code), receiver->shared ? "ibv_post_srq_recv" : "ibv_post_recv",
+    return raise_verbs_error(code, receiver->shared ? "ibv_post_srq_recv" : "ibv_post_recv",
                              (PyObject *)receiver);
 }

@@ -16,8 +16,10 @@
 
 #include "api.h"
 
+#include <errno.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
+#include <stdlib.h>
 
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -38,6 +40,12 @@ extern const struct ring_api ring_api;
 
 void free_instance(PyObject *self);
 int raise_verbs_error(int code, const char *verb, PyObject *subject);
+
+/* Verbs return their code, a few providers negate it, and siw returns -1 and sets errno. */
+static inline int error_code(int result)
+{
+    return result != -1 ? abs(result) : errno ? errno : EIO;
+}
 
 /* resource.c: an object that is destroyed once it is closed and nothing holds it. */
 

@@ -31,6 +31,7 @@ DEVIATIONS = {
         "test_a_send_waits_for_a_late_receive": _NO_RNR,
         "test_a_send_without_a_receive_says_so_once_its_retries_are_used": _NO_RNR,
         "test_a_solicited_arming_ignores_other_sends": "siw raises no event for a solicited send",
+        "test_a_read_can_be_fenced": "siw refuses a fence on a read",
         "test_an_srqs_limit_can_be_read_back": "siw has no ibv_query_srq",
     },
     "soft": {},

@@ -51,6 +51,14 @@ def test_batches_of_writes_and_reads(rc):
     assert (target.view, copy.view) == (b"dcba", b"abcd")
 
 
+def test_a_read_can_be_fenced(rc):
+    a, b = rc
+    source, copy = filled(b, b"fenced", EVERY_RIGHT), a.pd.alloc(6)
+    a.post_read(copy, source.remote, fence=True)
+    one(a.send_cq)
+    assert copy.view == b"fenced"
+
+
 def test_a_fenced_send_waits_for_the_read_before_it(rc):
     a, b = rc
     data = pattern(50_000)

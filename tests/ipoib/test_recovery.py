@@ -2,7 +2,6 @@
 
 import gc
 import os
-import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -101,15 +100,11 @@ def test_a_queue_pair_that_fails_or_stalls(rdma_device, devices, state, caplog):
     assert ("no send finished" in caplog.text) == (state == "SQD")
 
 
-@pytest.mark.guest
+@pytest.mark.rdma("ud", "real")
 @both_modes
-def test_a_real_port_that_goes_down(privilege, mode):
-    with linked_pair("rxe0", "rxe1", mode=mode) as (a, b), surviving(f"rxe port, {mode}", a, b):
-        subprocess.run(["ip", "link", "set", "veth0", "down"], check=True)
-        try:
-            eventually(lambda: not a.interface.carrier and not has_carrier(a))
-        finally:
-            subprocess.run(["ip", "link", "set", "veth0", "up"], check=True)
+def test_a_real_port_that_goes_down(devices, faults, mode):
+    with linked_pair(*devices, mode=mode) as (a, b), surviving(f"{devices[0]} port, {mode}", a, b):
+        port_flap(faults, a)
 
 
 def test_a_port_that_is_down_at_the_start(soft_faults):

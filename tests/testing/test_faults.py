@@ -60,6 +60,7 @@ def test_a_port_goes_down_and_comes_back(rdma_device, ud_pair, faults):
             pass
     assert rdma_device.port.state != ibpy.PortState.ACTIVE
     faults.port_up()
+    ud_pair.a.qp.reset()  # later builds of Linux 6.12 fail the QPs of a link that is taken down
     send(ud_pair, b"back")
     assert receive() == b"back"
 

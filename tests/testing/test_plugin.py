@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ibpy.lab.host import survey
+from ibpy.testing._selection import Selection
 
 DEBIANS_PACKAGES = Path("/usr/lib/python3/dist-packages")
 PING = """
@@ -195,6 +196,14 @@ def test_without_libibverbs_tests_still_run_and_the_package_is_named(run, pytest
     result = run(PING)
     result.stdout.fnmatch_lines(["rdma: no real device: *install libibverbs1*"])
     result.assert_outcomes(passed=1)
+
+
+def test_faults_on_rxe_go_last(pytester, monkeypatch):
+    devices = Selection(["rxe0", "soft0"])
+    monkeypatch.setattr("ibpy.testing._plugin.selection", lambda _: devices)
+    pytester.makepyfile("def test_a(faults): ...\ndef test_b(rc_pair): ...")
+    listing = pytester.runpytest_inprocess("--collect-only", "-q").outlines
+    assert [line for line in listing if "::" in line][-1].endswith("test_a[rxe0]")
 
 
 def test_the_examples_of_the_manual_pass(run, pytestconfig):

@@ -6,6 +6,7 @@ import pytest
 
 import ibpy
 from ibpy import Access, Feature, QPState, QPType
+from ibpy.lab._loopback import connected, own_queues
 from ibpy.verbs._shim import ffi
 from tests.verbs.processes import in_fork
 
@@ -50,6 +51,15 @@ def test_a_cq_that_exceeds_the_memlock_limit_says_so_too(rdma_device):
     assert "needs 256 KiB of locked memory, and this process's memlock limit is 64 KiB" in str(
         under_memlock(65536, attempt)
     )
+
+
+@pytest.mark.guest
+def test_a_post_that_returns_minus_one_is_explained_by_errno():
+    with ibpy.open("siw0") as siw, connected(own_queues(siw), own_queues(siw)) as (a, b):
+        source = b.pd.alloc(8, ibpy.Access.REMOTE_READ)
+        with pytest.raises(ibpy.VerbsError) as raised:
+            a.post_read(a.pd.alloc(8), source.remote, fence=True)
+    assert raised.value.errno == errno.EINVAL
 
 
 @pytest.mark.parametrize(("returned", "left_in_errno"), [(16, 0), (16, 2), (-16, 2), (-1, 16)])
