@@ -284,7 +284,7 @@ SCENARIO(a_forked_child_leaves_its_parent_alone)
     part(&peer);
     if (!peer.pid)
         exit(0);
-    EQUAL(*(uint64_t *)peer.end->memory, 1);
+    EQUAL(__atomic_load_n((uint64_t *)peer.end->memory, __ATOMIC_ACQUIRE), 1);
     post(p, IBV_WR_SEND, 4, piece(p.a, 0, 8));
     EXPECT(p.b->receives, 1, SUCCESS);
 }
