@@ -98,7 +98,8 @@ class Listener:
         self.providers: tuple[str, ...] = tuple(sorted({door.PROVIDER for door in doors.all}))
         self.fallback_reason: str | None = doors.fallback_reason
         self._reception = reception
-        weakref.finalize(self, reception.stop).atexit = False
+        self._when_dropped = weakref.finalize(self, reception.stop)
+        self._when_dropped.atexit = False
 
     @property
     def closed(self) -> bool:
@@ -123,6 +124,7 @@ class Listener:
 
     def close(self) -> None:
         """Frees the port and drops the clients not yet accepted. Accepted ones stay connected."""
+        self._when_dropped.detach()  # or it would keep `setup`, and all that refers to, for ever
         self._reception.stop()
         self._reception.join()
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -167,6 +168,15 @@ def test_deleting_the_interface_ends_it(soft_fabric):
         run(a, "ip link del ib0")
         with pytest.raises(LinkError, match="someone has deleted the interface"):
             a.interface.wait(60)
+
+
+@both_modes
+def test_a_restart_lets_go_of_what_it_replaces(soft_faults, mode):
+    with linked_pair("soft0", "soft1", mode=mode) as (a, b):
+        replaced = weakref.ref(a.interface._driver.forwarder)
+        with surviving("port down and up", a, b):
+            port_flap(soft_faults, a)
+        eventually(lambda: gc.collect() >= 0 and replaced() is None)
 
 
 def footprint():
