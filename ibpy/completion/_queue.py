@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
-from ibpy.completion._threads import Bell, Stopped, sleeper
+from ibpy.completion._threads import Bell, Stopped
 from ibpy.verbs import CompletionQueue, Completions
 
 if TYPE_CHECKING:
@@ -30,8 +31,7 @@ class Queue:
         self._spare_batches: list[Completions] = []
         self._armed = self._stopped = False
         self._bell = Bell()
-        self._sleep = sleeper(cq.channel.fileno(), self._bell.fileno())
-        self._take_event = cq.channel.poll
+        self._await_event = partial(cq.channel._await_event, self._bell.fileno())
         self._poll_into = cq.poll_into
         self._arm = cq.arm
 
@@ -48,8 +48,7 @@ class Queue:
     def wait(self) -> None:
         """Sleeps until the event that `arm` asked for, and takes it."""
         while not self._stopped:
-            self._sleep()
-            if self._take_event() is not None:
+            if self._await_event():
                 self._interrupts += 1
                 self._armed = False
                 return

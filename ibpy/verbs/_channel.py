@@ -74,6 +74,12 @@ class CompletionChannel(Resource):
         address: int = lib.shim_take_cq_event(self._native, self._get, self._ack)
         return address
 
+    def _await_event(self, bell: int) -> int:
+        """For the one owner of a channel with one CQ. Returns 0 if `bell` rang instead."""
+        with self._hold():
+            address: int = lib.shim_await_cq_event(self._native, self._get, self._ack, bell)
+        return address
+
     def _next_passed_on(self) -> int:
         try:
             return self._passed_on.popitem()[0] if self._passed_on else 0

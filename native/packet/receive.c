@@ -4,7 +4,10 @@
 #include "datapath.h"
 
 #include <netinet/icmp6.h>
+#include <sched.h>
 #include <string.h>
+
+enum { FLOOD = 16 }; /* packets in one batch */
 
 /* Completions of one lane, in the order polled. */
 struct batch {
@@ -109,6 +112,10 @@ static void deliver(struct datapath *path, const struct batch *batch)
         else
             writes++;
     }
+    /* A reader that shares our CPU must have its turn, or its socket overflows with packets that
+     * have already cost all their work. */
+    if (batch->packet_count >= FLOOD)
+        sched_yield();
     Py_END_ALLOW_THREADS
 
     path->counters.tun_writes += writes;

@@ -1,4 +1,5 @@
 /* What cffi cannot call as it stands: inlines that fall back on a linked symbol, and events. */
+#include <poll.h>
 
 int shim_query_device_ex(struct ibv_context *context, struct ibv_device_attr_ex *attr)
 {
@@ -56,4 +57,12 @@ uintptr_t shim_take_cq_event(struct ibv_comp_channel *channel, __typeof__(ibv_ge
         return 0;
     ack(cq, 1);
     return (uintptr_t)cq;
+}
+
+/* Sleeps until there is an event to take, or `bell` is readable. */
+uintptr_t shim_await_cq_event(struct ibv_comp_channel *channel, __typeof__(ibv_get_cq_event) *get,
+                              __typeof__(ibv_ack_cq_events) *ack, int bell)
+{
+    poll((struct pollfd[]){{channel->fd, POLLIN, 0}, {bell, POLLIN, 0}}, 2, -1);
+    return shim_take_cq_event(channel, get, ack);
 }

@@ -173,6 +173,8 @@ struct shim_event shim_take_event(
     struct ibv_context *, int (*)(struct ibv_context *, struct ibv_async_event *), void (*)(struct ibv_async_event *));
 uintptr_t shim_take_cq_event(
     struct ibv_comp_channel *, int (*)(struct ibv_comp_channel *, struct ibv_cq **, void **), void (*)(struct ibv_cq *, unsigned int));
+uintptr_t shim_await_cq_event(
+    struct ibv_comp_channel *, int (*)(struct ibv_comp_channel *, struct ibv_cq **, void **), void (*)(struct ibv_cq *, unsigned int), int);
 
 /* ffi.memmove keeps the GIL; a call through cffi does not. */
 void *memcpy(void *, const void *, size_t);
