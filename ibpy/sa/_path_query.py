@@ -52,6 +52,9 @@ class PathOptions(TypedDict, total=False):
     packet_lifetime: int | str | None
 
 
+_OPTIONS = PathOptions.__optional_keys__
+
+
 @dataclass(slots=True)
 class PathQuery:
     destination: Destination
@@ -62,7 +65,7 @@ class PathQuery:
     def parse(cls, dest: DestinationLike, options: Mapping[str, Any]) -> PathQuery:
         components: dict[str, Any] = {}
         for name, value in options.items():
-            if name not in PathOptions.__optional_keys__:
+            if name not in _OPTIONS:
                 choices = ", ".join(PathOptions.__annotations__)
                 raise TypeError(f"a path has no option {quoted(name)}; there are {choices}")
             if value is None:
@@ -78,14 +81,10 @@ class PathQuery:
 
     def message(self, sgid: Gid, pkey: int, to: Gid | int) -> bytes:
         """Asks for one reversible path to a GID or a LID, as rdma_cm does."""
-        message = _common_part(sgid, pkey)
+        message = _between(sgid, pkey, to)
         for name, value in self.components.items():
             if place := _PLACES.get(name):
                 message |= place.component | value << place.shift
-        if isinstance(to, int):
-            message |= _DLID.component | to << _DLID.shift
-        else:
-            message |= _DGID.component | int.from_bytes(to) << _DGID.shift
         return message.to_bytes(_END) + _PADDING
 
     def __str__(self) -> str:
@@ -100,6 +99,12 @@ class PathQuery:
             if field in self.components
         ]
         return f"{self.destination} with {', '.join(wishes)}" if wishes else str(self.destination)
+
+
+@functools.lru_cache(maxsize=4096)
+def _between(sgid: Gid, pkey: int, to: Gid | int) -> int:
+    place, value = (_DLID, to) if isinstance(to, int) else (_DGID, int.from_bytes(to))
+    return _common_part(sgid, pkey) | place.component | value << place.shift
 
 
 @functools.lru_cache(maxsize=256)
@@ -143,6 +148,7 @@ def _selection(name: str, wish: object) -> dict[str, int]:
 # Every look-up ends here, so this reads the record and fills the Path directly. The width of
 # each field on the wire keeps it in the range that the constructor would check.
 _RECORD = struct.Struct(f">{_messages.DATA}x8x16s16sHHIBxHHBBB")
+_shared_gid = functools.lru_cache(maxsize=4096)(functools.partial(bytes.__new__, Gid))
 
 
 class _DraftPath:
@@ -161,8 +167,8 @@ def decode_path(reply: bytes, sl_source: SLSource) -> Path:
             f"the SA gave an unusable path: MTU code {mtu & 0x3F}, P_Key {pkey:#06x}, LID {dlid}"
         )
     path: Any = _DraftPath()
-    path.dgid = bytes.__new__(Gid, dgid)
-    path.sgid = bytes.__new__(Gid, sgid)
+    path.dgid = _shared_gid(dgid)
+    path.sgid = _shared_gid(sgid)
     path.dlid = dlid
     path.slid = slid
     path.sl = qos_and_sl & 0xF
