@@ -29,6 +29,7 @@ _SPINS_PER_EVENT_CHECK = 64
 _numbers = itertools.count(1)
 
 
+@_ring.own_hot_methods
 class CompletionQueue(Resource, _ring.CompletionQueue):
     """Where the outcome of each request arrives. It cannot overrun: such a post is refused."""
 

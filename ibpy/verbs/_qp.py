@@ -43,6 +43,7 @@ MOST_CACHED_DESTINATIONS = 1024
 _TAKES_SENDS = {QPState.RTS, QPState.SQD, QPState.SQE, QPState.ERR}
 
 
+@_ring.own_hot_methods
 class QueuePair(Resource, _ring.QueuePair):
     """A send queue and a receive queue. `ProtectionDomain.create_qp` makes one.
 

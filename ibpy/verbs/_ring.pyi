@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from typing import Self, final, overload
+from typing import Self, TypeVar, final, overload
 
 from typing_extensions import disjoint_base
 
@@ -10,11 +10,14 @@ from ibpy.verbs._enums import Opcode, Status
 from ibpy.verbs._memory import MemoryRegion
 from ibpy.verbs._remote import RemoteRegion
 
+_Class = TypeVar("_Class", bound=type)
+
 def new_batch(
     queue: Receiver, rows: tuple[tuple[object, ...], ...], opcode: int = ..., /
 ) -> Batch: ...
 def new_destination(ah: Resource, qp_num: int, qkey: int, /) -> Destination: ...
 def slice_bounds(part: slice, size: int, /) -> tuple[int, int]: ...
+def own_hot_methods(cls: _Class, /) -> _Class: ...
 def stop_destroying() -> None: ...
 
 @final

@@ -23,6 +23,7 @@ _IBV_SRQ_LIMIT = 2
 _numbers = itertools.count(1)
 
 
+@_ring.own_hot_methods
 class SharedReceiveQueue(Resource, _ring.Receiver):
     """Receives for many QPs. Any may complete on any of their CQs, so each counts against all."""
 

@@ -84,7 +84,29 @@ static int add_api(PyObject *module)
     return status;
 }
 
+/* CPython calls a C method by its fastest way only on an instance of the very class that owns the
+ * method. So this decorator makes a class the owner of the public ones that it inherits. */
+static PyObject *own_hot_methods(PyObject *Py_UNUSED(module), PyObject *class)
+{
+    PyTypeObject *bases[] = {ring.CompletionQueue, ring.Receiver, ring.QueuePair};
+    for (size_t i = 0; i < sizeof bases / sizeof *bases; i++) {
+        if (!PyType_Check(class) || !PyType_IsSubtype((PyTypeObject *)class, bases[i]))
+            continue;
+        for (PyMethodDef *def = PyType_GetSlot(bases[i], Py_tp_methods); def->ml_name; def++) {
+            if (def->ml_name[0] == '_')
+                continue;
+            PyObject *method = PyDescr_NewMethod((PyTypeObject *)class, def);
+            int failed = !method || PyObject_SetAttrString(class, def->ml_name, method);
+            Py_XDECREF(method);
+            if (failed)
+                return NULL;
+        }
+    }
+    return Py_NewRef(class);
+}
+
 static PyMethodDef functions[] = {
+    {"own_hot_methods", own_hot_methods, METH_O, NULL},
     {"new_batch", batch_new, METH_VARARGS, NULL},
     {"new_destination", destination_new, METH_VARARGS, NULL},
     {"slice_bounds", slice_bounds, METH_VARARGS, NULL},

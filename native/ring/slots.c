@@ -99,22 +99,26 @@ static inline void retire_receive(Slot *slot)
         queue->feeds[i].cq->reserved--;
 }
 
-/* A completion also vouches for the unsignaled sends before it. Signaled ones wait for their own,
- * because siw completes a send ahead of an earlier read. */
-static inline void complete_send(WorkQueue *queue, Slot *done)
+static inline void pass_free_slots(WorkQueue *queue)
 {
     size_t mask = queue->slot_count - 1, oldest = queue->oldest, used = queue->used;
-    Slot *slots = queue->slots;
-    for (size_t n = oldest; &slots[n & mask] != done; n++)
-        if (slots[n & mask].state == UNSIGNALED)
-            retire_send(queue, &slots[n & mask]);
-    retire_send(queue, done);
-    for (; used && slots[oldest & mask].state == FREE; used--)
+    for (; used && queue->slots[oldest & mask].state == FREE; used--)
         oldest++;
     queue->oldest = oldest;
     queue->used = used;
     if (queue->unsignaled > used)
         queue->unsignaled = used; /* they were flushed */
+}
+
+/* A completion also vouches for the unsignaled sends before it. Signaled ones wait for their own,
+ * because siw completes a send ahead of an earlier read. */
+static inline void complete_send(WorkQueue *queue, Slot *done)
+{
+    for (size_t n = 0; nth_send(queue, n) != done; n++)
+        if (nth_send(queue, n)->state == UNSIGNALED)
+            retire_send(queue, nth_send(queue, n));
+    retire_send(queue, done);
+    pass_free_slots(queue);
 }
 
 WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
@@ -374,13 +378,38 @@ static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct r
     }
 }
 
+/* Most of a batch is like this: successful sends, oldest first, that hold nothing themselves. */
+static inline size_t book_plain_sends(WorkQueue *queue, const struct ibv_wc *wcs, size_t count,
+                                      struct ring_completion *out)
+{
+    size_t mask = queue->slot_count - 1, oldest = queue->oldest, n = 0;
+    for (Slot *slots = queue->slots; n < count; n++) {
+        Slot *slot = &slots[(oldest + n) & mask];
+        if (slot != slot_of(wcs[n].wr_id) || wcs[n].status != IBV_WC_SUCCESS ||
+            slot->state != SIGNALED || slot->memory || slot->ah)
+            break;
+        out[n] = (struct ring_completion){.wr_id = slot->wr_id,
+                                          .byte_len = wcs[n].byte_len,
+                                          .qp_num = wcs[n].qp_num,
+                                          .opcode = slot->opcode};
+        slot->state = FREE;
+    }
+    queue->oldest += n;
+    queue->used -= n;
+    queue->send_cq->reserved -= n;
+    pass_free_slots(queue);
+    return n;
+}
+
 /* Retires the slots of `wcs`, and returns how many of them the caller is to see. If asked, it
  * also says which queue each of those came from. */
 size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
                         struct ring_completion *out, WorkQueue **queues)
 {
-    size_t seen = 0;
-    for (size_t i = 0; i < count; i++) {
+    Slot *first = slot_of(wcs->wr_id);
+    bool plain = count > 1 && !timestamps && !queues && first && first->queue->send_cq;
+    size_t seen = plain ? book_plain_sends(first->queue, wcs, count, out) : 0;
+    for (size_t i = seen; i < count; i++) {
         Slot *slot = slot_of(wcs[i].wr_id);
         if (!LIKELY(slot && slot->state != FREE))
             continue; /* a flush of an unsignaled send that a later completion overtook */
