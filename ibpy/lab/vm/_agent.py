@@ -7,6 +7,7 @@ under emulation. The host imports this module for the messages.
     guest: OUTPUT and ERRORS, then EXITED; or NOT_STARTED
 """
 
+import _socket
 import marshal
 import os
 import select
@@ -19,6 +20,7 @@ READY, START, WANT_INPUT, INPUT, SIGNAL, OUTPUT, ERRORS, NOT_STARTED, EXITED = r
 CHUNK = 1 << 16
 _HEADER = struct.Struct("!BI")
 _SIGPIPE, _SIGXFSZ = 13, 25
+_SO_TIMESTAMP = 29
 
 
 class Channel:
@@ -146,7 +148,16 @@ def _run(channel: Channel) -> None:
     channel.send(EXITED, os.read(exited, 1))
 
 
+def _keep_timestamps_on() -> None:
+    """The kernel patches itself whenever the first socket asks for timestamps, as ping does, and
+    when the last goes. QEMU can crash on such a patch, so this socket stays for good."""
+    holder = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    holder.setsockopt(_socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
+    holder.detach()
+
+
 if __name__ == "__main__":
+    _keep_timestamps_on()
     _run(Channel(os.open(sys.argv[1], os.O_RDWR)))
     while True:  # the host ends the guest; the other guest of a pair may still need this one
         time.sleep(60)
