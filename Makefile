@@ -12,7 +12,7 @@ IN_GUEST := $(BIN)/ibpy lab run --on vm --rerun
 GUEST_PYTEST := $(BIN)/pytest --rdma-required --rdma-device rxe0 --rdma-device siw0
 
 # A guest imports slowly. So it is given only the files that hold its tests, compiled on the host.
-files_with = $$($(BIN)/pytest --collect-only -qq -m '$1' | sed -n 's/: [0-9]*$$//p')
+GUEST_FILES := $$($(BIN)/pytest --collect-only -qq -m 'rdma or guest' | sed -n 's/: [0-9]*$$//p')
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo build lint test test-host test-guest soak conformance bench fuzz dist compiler
@@ -41,16 +41,14 @@ test-host: build ## the tests, on this machine's devices or else the embedded on
 	$(NEED) test vm
 	$(BIN)/pytest -m 'not guest and not soak' $(ARGS)
 
-test-guest: SELECTED := (rdma or guest) and not soak
 test-guest: build ## every test that needs a device, on real rxe and siw, in one boot
 	$(NEED) test vm
-	$(IN_GUEST) --timeout 3600 -- $(GUEST_PYTEST) -m '$(SELECTED)' $(ARGS) $(call files_with,$(SELECTED))
+	$(IN_GUEST) --timeout 3600 -- $(GUEST_PYTEST) -m '(rdma or guest) and not soak' $(ARGS) $(GUEST_FILES)
 
-soak: SELECTED := (rdma or guest) and soak
 soak: build ## the tests that are too long for CI, here and in the guest
 	$(NEED) test vm
 	$(BIN)/pytest --timeout 0 -m 'soak and not guest' $(ARGS)
-	$(IN_GUEST) -- $(GUEST_PYTEST) --timeout 0 -m '$(SELECTED)' $(ARGS) $(call files_with,$(SELECTED))
+	$(IN_GUEST) -- $(GUEST_PYTEST) --timeout 0 -m '(rdma or guest) and soak' $(ARGS) $(GUEST_FILES)
 
 conformance: build ## a table of what holds on each device; takes DEVICE=mlx5_0 and ON=vm
 	$(NEED) $(IF_VM)

@@ -15,7 +15,7 @@ from pathlib import Path
 from rows import Row, alone, paired
 
 HERE = Path(__file__).parent
-ROUNDS = 5
+ROUNDS = 11
 DEBIAN_PYTHON = "/usr/bin/python3"
 
 
