@@ -1,5 +1,6 @@
 """A checksummed transfer goes on through each fault. `pytest -s` shows the times to recover."""
 
+import ctypes
 import gc
 import os
 import time
@@ -181,6 +182,7 @@ def test_a_restart_lets_go_of_what_it_replaces(soft_faults, mode):
 
 def footprint():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory, in an arena for each thread
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
     return round(pages * os.sysconf("SC_PAGE_SIZE") / 2**20, 1), descriptors
