@@ -135,15 +135,6 @@ def _surplus(after, before):
 
 
 @contextlib.contextmanager
-def running(*command, **options):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextlib.contextmanager
 def forked(function):
     """Runs `function(pipe)` in a child, and gives its pid and the other end of the pipe."""
     ours, theirs = multiprocessing.Pipe()

@@ -4,7 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .support import PATIENCE, address_of, running, soak_if_emulated
+from tests.lab.soft.support import running
+
+from .support import PATIENCE, address_of, soak_if_emulated
 
 ROOT = Path(__file__).parents[2]
 

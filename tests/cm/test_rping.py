@@ -13,8 +13,9 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy import Access
+from tests.lab.soft.support import running
 
-from .support import PATIENCE, running
+from .support import PATIENCE
 
 pytestmark = [
     pytest.mark.rdma("rdma_cm"),
