@@ -111,6 +111,7 @@ static bool rest(struct node *node, enum attention depth, uint64_t until)
 static void *run(void *argument)
 {
     struct node *node = node_lock(argument);
+    sem_post(&node->engine.started);
     uint32_t polls_before = 0;
     bool napped = false;
     while (!node->engine.stopping) {
@@ -144,8 +145,11 @@ static void *run(void *argument)
     return NULL;
 }
 
+/* Waits for the thread. A sanitizer allocates while it sets a thread up, and a fork at that moment
+ * would leave the child with the allocator locked. */
 int engine_start(struct node *node)
 {
+    sem_init(&node->engine.started, 0, 0);
     /* The program's signals are for the program's threads. */
     sigset_t blocked, before;
     sigfillset(&blocked);
@@ -154,9 +158,12 @@ int engine_start(struct node *node)
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     int error = pthread_create(&node->engine.thread, NULL, run, node);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error)
-        pthread_setname_np(node->engine.thread, "ibpy-soft");
-    return error;
+    if (error)
+        return error;
+    pthread_setname_np(node->engine.thread, "ibpy-soft");
+    while (sem_wait(&node->engine.started) && errno == EINTR)
+        continue;
+    return 0;
 }
 
 /* Called without the lock. */

@@ -16,6 +16,8 @@
 #include "list.h"
 #include "packet.h"
 
+#include <semaphore.h>
+
 enum { LANE_BYTES = 256 * 1024, QPS_PER_NODE = 1 << 16, MAX_RINGING = 16 };
 
 struct node;
@@ -43,6 +45,7 @@ struct link {
 
 struct engine {
     pthread_t thread;
+    sem_t started;
     bool stopping;
     uint64_t wakes_at;  /* 0 while it is running. */
     struct list timers; /* Earliest first. */

@@ -41,7 +41,9 @@ def run():
         def run(scenario, *, prefix=(), env=os.environ, **options):
             env = {**env, "IBPY_DEVICE": "soft0", "TSAN_OPTIONS": "die_after_fork=0"}
             command = [*prefix, *steady, program, scenario]
-            result = subprocess.run(command, env=env, capture_output=True, text=True, **options)
+            result = subprocess.run(
+                command, env=env, capture_output=True, text=True, timeout=120, **options
+            )
             assert result.returncode == 0, result.stderr
 
         yield run
