@@ -1,12 +1,10 @@
 """A checksummed transfer goes on through each fault. `pytest -s` shows the times to recover."""
 
-import ctypes
 import gc
 import os
 import time
 import weakref
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +12,7 @@ import ibpy
 from ibpy.ipoib import Interface, LinkError, Namespace
 from ibpy.ipoib._pair import linked_pair, node
 from tests.ipoib.traffic import Transfer, arrives, eventually, new_socket, ping, run
+from tests.verbs.processes import descriptors, memory_in_use
 
 both_modes = pytest.mark.parametrize("mode", ["datagram", "connected"])
 
@@ -180,14 +179,6 @@ def test_a_restart_lets_go_of_what_it_replaces(soft_faults, mode):
         eventually(lambda: gc.collect() >= 0 and replaced() is None)
 
 
-def footprint():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory, in an arena for each thread
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    descriptors = len(list(Path("/proc/self/fd").iterdir()))
-    return round(pages * os.sysconf("SC_PAGE_SIZE") / 2**20, 1), descriptors
-
-
 @pytest.mark.soak
 def test_ten_minutes_of_load_and_faults_leave_memory_and_descriptors_flat(soft_faults, caplog):
     caplog.set_level("ERROR", "ibpy.ipoib")  # or the records themselves would pile up
@@ -207,7 +198,7 @@ def test_ten_minutes_of_load_and_faults_leave_memory_and_descriptors_flat(soft_f
                 time.sleep(1)
                 connected.flows()
                 datagrams.flows()
-            samples.append(footprint())
+            samples.append((round(memory_in_use() / 2**20, 1), descriptors()))
         print(f"\n{a.interface.stats()}\n(MiB, descriptors) after each round of faults: {samples}")
     half = len(samples) // 2
     for measure, slack in ((0, 4), (1, 2)):

@@ -1,5 +1,8 @@
+import ctypes
+import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 import traceback
@@ -37,8 +40,12 @@ def descriptors():
     return len(list(Path("/proc/self/fd").iterdir()))
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def memory_in_use():
+    """Resident bytes, without freed memory that glibc keeps or files that the kernel pages in."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    status = Path("/proc/self/status").read_text()
+    return sum(int(kib) << 10 for kib in re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))
 
 
 def kernel_objects():

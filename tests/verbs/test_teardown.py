@@ -10,7 +10,7 @@ import pytest
 import ibpy
 from ibpy import Feature, QPType
 from tests.links import PATIENCE, one
-from tests.verbs.processes import descriptors, kernel_objects, resident_bytes, run_script
+from tests.verbs.processes import descriptors, kernel_objects, memory_in_use, run_script
 
 
 def family(name):
@@ -143,13 +143,12 @@ def test_opening_and_closing_everything_leaves_memory_and_descriptors_flat(
     def after(count):
         for _ in range(count):
             open_and_close_everything(rdma_device_name)
-        gc.collect()
-        return len(gc.get_objects()), resident_bytes()
+        return memory_in_use(), len(gc.get_objects())
 
-    (objects_before, resident_before), (objects, resident) = after(rounds // 5), after(rounds)
-    print(f"{objects - objects_before:+} objects, {resident - resident_before:+} bytes")
+    (memory_before, objects_before), (memory, objects) = after(rounds // 5), after(rounds)
+    print(f"{objects - objects_before:+} objects, {memory - memory_before:+} bytes")
     assert objects - objects_before < 20
-    assert resident - resident_before < 1 << 20
+    assert memory - memory_before < 1 << 20
 
 
 @pytest.mark.usefixtures("nothing_leaks")
