@@ -29,12 +29,11 @@ from ibpy.mad._wire import (
     LOW_TID,
     OUI_CLASSES,
     OUI_FIELD,
-    PERMISSIVE_LID,
     RESPONSE_METHODS,
     RMPP_DATA_OFFSET,
     Address,
     Mad,
-    port_of,
+    may_answer,
     response_method,
 )
 
@@ -44,18 +43,18 @@ HISTORY = 4096
 GRACE = 10.0
 """The kernel is asked to let a response through for this many seconds after our own timeout."""
 
+_WIRE_ID = slice(12, 16)
 _LIMIT_STATUSES = _rmpp.Status.OUT_OF_RESOURCES, _rmpp.Status.TOOK_TOO_LONG
 
 
 class _Exchange:
-    __slots__ = ("answered", "key", "newest_wire_id", "request", "route")
+    __slots__ = ("answered", "key", "newest_wire_id", "request")
 
-    def __init__(self, route: Route, tid: int | None) -> None:
-        self.route = route
-        self.key = route, tid
+    def __init__(self, key: tuple[Route, int | None]) -> None:
+        self.key = key
         self.request: Request | None = None
         self.answered = False
-        self.newest_wire_id = -1
+        self.newest_wire_id = b""
 
 
 class Router:
@@ -68,8 +67,8 @@ class Router:
         self._routes: dict[Route, Transfers] = {}
         self._live: dict[Request, _Exchange] = {}
         self._unanswered: dict[tuple[Route, int | None], _Exchange] = {}
-        self._attempts: dict[int, tuple[_Exchange, float]] = {}
-        self._history: deque[int] = deque()
+        self._attempts: dict[bytes, tuple[_Exchange, float]] = {}
+        self._history: deque[bytes] = deque()
         # Far from the small numbers that an agent which does its own matching is likely to use.
         self._next_wire_id = random.SystemRandom().randrange(1 << 30, 1 << 31)
 
@@ -97,16 +96,16 @@ class Router:
     def request(self, request: Request, now: float) -> None:
         if len(self._live) >= MAX_PENDING:
             raise QueueFull(f"{MAX_PENDING} MAD requests are pending on this port, the limit")
-        exchange = self._unanswered.get((request.route, request.tid))
+        exchange = self._unanswered.get(key := (request.route, request.tid))
         if exchange is None:
-            exchange = _Exchange(request.route, request.tid)
+            exchange = _Exchange(key)
         elif exchange.request:
             raise InvalidArgument(f"transaction ID {request.tid} is pending; cancel it first")
         self._attempt(request, exchange, now)
         exchange.request = request
         self._live[request] = exchange
         if request.tid is not None:
-            self._unanswered[exchange.key] = exchange
+            self._unanswered[key] = exchange
 
     def cancel(self, request: Request) -> None:
         if exchange := self._live.pop(request, None):
@@ -140,8 +139,8 @@ class Router:
         return not route.registration.kernel_rmpp and _rmpp.is_active(message)
 
     def _attempt(self, request: Request, exchange: _Exchange, now: float) -> None:
-        wire_id = self._next_wire_id
-        message = request.message[:8] + wire_id.to_bytes(8) + request.message[16:]
+        tid = self._next_wire_id.to_bytes(8)
+        message, wire_id = request.message[:8] + tid + request.message[16:], tid[4:]
         if self._is_ours_to_segment(request.route, message):
             transfers = self._routes[request.route]
             transfers.send(message, request.to, now, partial(self._request_sent, message))
@@ -149,7 +148,7 @@ class Router:
             self.deadline = min(self.deadline, transfers.deadline)
         else:
             self._await_response(request, message, now)
-        self._next_wire_id = wire_id + 1 & LOW_TID
+        self._next_wire_id = self._next_wire_id + 1 & LOW_TID
         exchange.newest_wire_id = wire_id
         self._attempts[wire_id] = exchange, now
         while len(self._history) >= HISTORY:
@@ -171,7 +170,7 @@ class Router:
             headers = message[: RMPP_DATA_OFFSET[message[1]]]
             self._await_response(request, _rmpp.control(headers, _rmpp.ACK, 0, 1), now)
 
-    def _forget(self, wire_id: int) -> None:
+    def _forget(self, wire_id: bytes) -> None:
         exchange, _ = self._attempts[wire_id]
         newest = exchange.newest_wire_id == wire_id
         if newest and exchange.request:
@@ -183,7 +182,7 @@ class Router:
 
     def _request_sent_as(self, message: bytes) -> Request | None:
         """The live request whose newest attempt is this message."""
-        wire_id = int.from_bytes(message[12:16])
+        wire_id = message[_WIRE_ID]
         if message[3] in RESPONSE_METHODS or wire_id not in self._attempts:
             return None
         exchange, _ = self._attempts[wire_id]
@@ -263,14 +262,14 @@ class Router:
         return None
 
     def _match(self, message: bytes, source: Address) -> Request | Drop:
-        attempt = self._attempts.get(int.from_bytes(message[12:16]))
+        attempt = self._attempts.get(message[_WIRE_ID])
         if attempt is None:
             return Drop.NO_REQUEST
         exchange = attempt[0]
         request = exchange.request
         if request is None:
             return Drop.DUPLICATE if exchange.answered else Drop.LATE
-        if port_of(source) != port_of(request.to) and request.to.lid != PERMISSIVE_LID:
+        if not may_answer(source, request.to):
             return Drop.WRONG_SOURCE
         if message[1] != request.message[1] or message[2] != request.message[2]:
             return Drop.WRONG_CLASS
@@ -283,7 +282,7 @@ class Router:
         exchange.request, exchange.answered = None, True
         self._unanswered.pop(exchange.key, None)
         request.response = response
-        request.round_trip = now - self._attempts[int.from_bytes(response[12:16])][1]
+        request.round_trip = now - self._attempts[response[_WIRE_ID]][1]
         self.calls.append((request.done, (request,)))
 
     def _receive_segments(

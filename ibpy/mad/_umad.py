@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ibpy._errors import ClosedError, NoDevice, VerbsError
 from ibpy.mad import _rmpp
 from ibpy.mad._transport import Incoming, Outgoing, PortStatus, Registration, state_name
-from ibpy.mad._wire import Address
+from ibpy.mad._wire import MAD_SIZE, Address
 from ibpy.verbs._identifiers import Gid
 from ibpy.verbs._library import Library
 from ibpy.verbs._shim import ffi, lib
@@ -27,8 +27,9 @@ SIMULATED_DEVICE = "ibsim0"
 _ENTRY = struct.Struct("=5I44s")
 _ADDRESS = struct.Struct(">IIHBB?BBB16sI2s6x")
 _PKEY_INDEX = struct.Struct("=H")
-_BATCH_BYTES = 8 << 10
-"""About 40 replies. Taking all at once would leave the peer idle while we work on them."""
+_PADDING = [bytes(size) for size in range(8)]
+_BATCH = 32
+"""Taking all at once would leave the peer idle while we work on them."""
 
 
 @functools.cache
@@ -132,8 +133,31 @@ def _unpack_address(raw: bytes) -> Address:
     )
 
 
-def _padded(size: int) -> int:
-    return size + -size % 8
+class _Inbox:
+    """Slots to receive into, each with room for a MAD of `room` bytes."""
+
+    def __init__(self, slots: int, room: int) -> None:
+        self._slots, self._room = slots, room
+        self._slot = struct.Struct(f"{_ENTRY.format}{room}s")
+        self._memory = ffi.new("char[]", slots * self._slot.size)
+
+    def fill(self, calls: Any, fd: int, milliseconds: int) -> int:
+        """Returns how many slots were filled, or -errno."""
+        count: int = lib.ibpy_umad_receive_batch(
+            calls, fd, self._memory, self._slots, self._room, milliseconds
+        )
+        return count
+
+    def packets(self, count: int) -> list[Incoming]:
+        filled = self._slot.iter_unpack(ffi.unpack(self._memory, count * self._slot.size))
+        return [
+            (mad[:length], _unpack_address(source), status != 0)
+            for _, status, _, _, length, source, mad in filled
+        ]
+
+    def large_enough(self) -> _Inbox:
+        """After ENOSPC, an inbox for the message that did not fit."""
+        return _Inbox(1, _ENTRY.unpack_from(ffi.buffer(self._memory))[4])
 
 
 class UmadTransport:
@@ -150,7 +174,7 @@ class UmadTransport:
             {"umad_send": umad.umad_send, "umad_recv": umad.umad_recv, "umad_poll": umad.umad_poll},
         )
         self._kernel_rmpp: set[int] = set()
-        self._batch = ffi.new("char[]", _BATCH_BYTES)
+        self._inbox = _Inbox(_BATCH, MAD_SIZE)
         self._fd = _simulator.fd
         if not self.is_simulated or self._fd < 0:
             ffi.errno = 0
@@ -214,7 +238,8 @@ class UmadTransport:
                 handle, 0, int(response_time * 1000), _rmpp.RESENDS if segmented else 0,
                 len(message), _pack_address(to),
             )  # fmt: skip
-            batch += message.ljust(_padded(len(message)), b"\0")
+            batch += message
+            batch += _PADDING[-len(message) % 8]
         if lib.ibpy_umad_send_batch(self._calls, self._fd, ffi.from_buffer(batch), len(batch)):
             return self._refusals(packets, batch)
         return []
@@ -228,29 +253,20 @@ class UmadTransport:
             if code := _ENTRY.unpack_from(batch, at)[1]:
                 why = f"{self.name} cannot send a MAD to {to}: {os.strerror(code)}"
                 refusals.append((message, VerbsError(code, why)))
-            at += _ENTRY.size + _padded(len(message))
+            at += _ENTRY.size + len(message) + -len(message) % 8
         return refusals
 
     def receive(self, timeout: float) -> list[Incoming]:
-        batch, milliseconds = self._batch, int(timeout * 1000) + 1
-        size = lib.ibpy_umad_receive_batch(self._calls, self._fd, batch, len(batch), milliseconds)
-        if size == -errno.ENOSPC:  # a message that the kernel has reassembled
-            length = _ENTRY.unpack_from(ffi.buffer(batch))[4]
-            batch = ffi.new("char[]", _ENTRY.size + _padded(length))
-            size = lib.ibpy_umad_receive_batch(self._calls, self._fd, batch, len(batch), 0)
-        if size in (-errno.EINTR, -errno.EAGAIN):
+        inbox = self._inbox
+        count = inbox.fill(self._calls, self._fd, int(timeout * 1000) + 1)
+        if count == -errno.ENOSPC:  # a message that the kernel has reassembled
+            inbox = inbox.large_enough()
+            count = inbox.fill(self._calls, self._fd, 0)
+        if count in (-errno.EINTR, -errno.EAGAIN):
             return []
-        if size < 0:
-            raise VerbsError(-size, f"{self.name} cannot receive MADs: {os.strerror(-size)}")
-        filled: bytes = ffi.unpack(batch, size)
-        packets = []
-        at = 0
-        while at < size:
-            _, status, _, _, length, source = _ENTRY.unpack_from(filled, at)
-            at += _ENTRY.size
-            packets.append((filled[at : at + length], _unpack_address(source), status != 0))
-            at += _padded(length)
-        return packets
+        if count < 0:
+            raise VerbsError(-count, f"{self.name} cannot receive MADs: {os.strerror(-count)}")
+        return inbox.packets(count)
 
     def close(self) -> None:
         if not self.is_simulated:

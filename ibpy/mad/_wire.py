@@ -97,6 +97,13 @@ def port_of(address: Address) -> int | Gid | None:
     return address.lid or address.gid
 
 
+def may_answer(source: Address, asked: Address) -> bool:
+    """Whether a response from `source` comes from the port that was asked."""
+    if lid := asked.lid:
+        return lid in (source.lid, PERMISSIVE_LID)
+    return port_of(source) == asked.gid
+
+
 class Mad(NamedTuple):
     """One management message. With RMPP it may be longer than a datagram."""
 

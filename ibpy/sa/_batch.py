@@ -16,7 +16,7 @@ from ibpy.sa._path_query import PathOptions
 from ibpy.verbs._path import Path
 
 Wanted: TypeAlias = DestinationLike | tuple[DestinationLike, PathOptions]
-_Start: TypeAlias = Callable[[DestinationLike, Mapping[str, Any], Sink], Path | None]
+_Start: TypeAlias = Callable[[float, DestinationLike, Mapping[str, Any], Sink], Path | None]
 
 
 def look_up_all(
@@ -61,7 +61,7 @@ class _Lane:
                 if batch.over or monotonic() >= batch.deadline:
                     raise Timeout("time was up before this look-up's turn came")
                 dest, options = item if isinstance(item, tuple) else (item, {})
-                if not (path := batch.start(dest, options, self)):
+                if not (path := batch.start(batch.deadline, dest, options, self)):
                     return
                 batch.results[self._index] = path
             except Error as error:

@@ -354,10 +354,7 @@ class SAClient:
     def _submit_paths(
         self, wanted: Iterable[Wanted], timeout: float | None
     ) -> Future[list[Path | Error]]:
-        deadline = self._deadline(timeout)
-        return look_up_all(
-            wanted, partial(self._start_path, deadline), self._max_in_flight, deadline
-        )
+        return look_up_all(wanted, self._start_path, self._max_in_flight, self._deadline(timeout))
 
     def _submit(
         self, method: Method, record: type[Record], fields: dict[str, object], timeout: float | None

@@ -1,12 +1,12 @@
 /*
  * Moves many MADs in one call, so that a busy port gives up the GIL once per batch.
  *
- * A batch is a run of struct ib_user_mad. Each one's `length` counts its MAD alone, and the next
- * one starts at the following multiple of 8 bytes.
+ * A batch is a run of struct ib_user_mad. Each one's `length` counts its MAD alone. In a batch to
+ * send, the next one starts at the following multiple of 8 bytes.
  */
 #include <errno.h>
 
-enum { IBPY_MAD_SIZE = 256, IBPY_UMAD_HEADER = sizeof(struct ib_user_mad) };
+enum { IBPY_UMAD_HEADER = sizeof(struct ib_user_mad) };
 
 static int ibpy_umad_stride(const struct ib_user_mad *entry)
 {
@@ -33,30 +33,28 @@ static int ibpy_umad_send_batch(struct ibpy_umad *umad, int fd, char *batch, int
 }
 
 /*
- * Waits for a MAD, then takes all that are there and fit. Returns the bytes filled, or -errno.
- * After -ENOSPC the first entry's `length` is that of the message, which is still queued.
+ * Waits for a MAD, then takes all that are there, each into a slot with `room` bytes for it.
+ * Returns how many, or -errno. After -ENOSPC the first entry's `length` is that of the message,
+ * which is still queued.
  */
-static int ibpy_umad_receive_batch(struct ibpy_umad *umad, int fd, char *batch, int size,
+static int ibpy_umad_receive_batch(struct ibpy_umad *umad, int fd, char *batch, int slots, int room,
                                    int timeout_ms)
 {
-    int at = 0;
+    int count = 0;
 
-    while (size - at >= IBPY_UMAD_HEADER + IBPY_MAD_SIZE) {
-        struct ib_user_mad *entry = (struct ib_user_mad *)(batch + at);
-        int room = size - at - IBPY_UMAD_HEADER, length = room;
+    for (; count < slots; count++, batch += IBPY_UMAD_HEADER + room) {
+        struct ib_user_mad *entry = (struct ib_user_mad *)batch;
+        int length = room;
 
         errno = 0;
-        int result = umad->umad_poll(fd, at ? 0 : timeout_ms);
+        int result = umad->umad_poll(fd, count ? 0 : timeout_ms);
         if (result == -ETIMEDOUT)
             break;
         if (result == 0)
             result = umad->umad_recv(fd, entry, &length, 0);
         entry->length = length;
         if (result < 0)
-            return at ? at : -(errno ? errno : EIO);
-        if (length > room)
-            entry->length = room;
-        at += ibpy_umad_stride(entry);
+            return count ? count : -(errno ? errno : EIO);
     }
-    return at;
+    return count;
 }

@@ -46,4 +46,5 @@ struct ibpy_umad {
 };
 
 int ibpy_umad_send_batch(struct ibpy_umad *umad, int fd, char *batch, int size);
-int ibpy_umad_receive_batch(struct ibpy_umad *umad, int fd, char *batch, int size, int timeout_ms);
+int ibpy_umad_receive_batch(struct ibpy_umad *umad, int fd, char *batch, int slots, int room,
+                            int timeout_ms);
