@@ -108,7 +108,10 @@ def idle(end: End, seconds: int) -> list[Row]:
 
 
 def invent_neighbours(end: End, device_name: str) -> None:
-    """Has ARP introduce neighbours, each at a QP number of its own that nothing listens on."""
+    """Has ARP introduce neighbours, each at a QP number of its own that nothing listens on.
+
+    They cannot hear a probe, so they answer one in advance. That keeps them known for 20 seconds.
+    """
     end.namespace.run(["ip", "route", "replace", "10.1.0.0/16", "dev", "ib0"], check=True)
     status = end.status()
     qp_num, gid = status["link_address"].split("@")
@@ -119,9 +122,10 @@ def invent_neighbours(end: End, device_name: str) -> None:
         for number in range(NEIGHBOURS):
             link = LinkAddress(0xF00000 + number, qp.endpoint.gid)
             sender, target = FIRST_NEIGHBOUR + number, IPv4Address(end.address)
-            qp.post_send(Arp(ArpOperation.REQUEST, link, sender, link, target).frame(), to=to)
-            cq.wait()
-            if number % 250 == 249:
+            for operation in ArpOperation.REQUEST, ArpOperation.REPLY:
+                qp.post_send(Arp(operation, link, sender, link, target).frame(), to=to)
+                cq.wait()
+            if number % 125 == 124:
                 end.status()  # answered only once the driver has caught up
 
 
