@@ -29,6 +29,7 @@ class BouncePool:
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[MemoryRegion]] = defaultdict(list)
+        self._idle_bytes = 0
 
     def copy(self, pd: ProtectionDomain, buffer: Buffer) -> _ring.Region:
         """A region that holds a copy of `buffer`, and comes back here when it is dropped."""
@@ -46,11 +47,12 @@ class BouncePool:
         return loan
 
     def take_back(self, region: MemoryRegion) -> None:
-        idle = sum(size * len(regions) for size, regions in self._idle.copy().items())
-        if region.closed or idle + len(region) > MOST_IDLE_BYTES:
+        size = len(region)
+        if region.closed or self._idle_bytes + size > MOST_IDLE_BYTES:
             region.close()
         else:
-            self._idle[len(region)].append(region)
+            self._idle_bytes += size
+            self._idle[size].append(region)
 
     def clear(self) -> None:
         self._idle.clear()
@@ -60,9 +62,11 @@ class BouncePool:
             return allocate(pd, length, Access(0))
         size = max(mmap.PAGESIZE, 1 << (length - 1).bit_length())
         try:
-            return self._idle[size].pop()
+            region = self._idle[size].pop()
         except IndexError:
             return allocate(pd, size, Access(0))
+        self._idle_bytes -= size
+        return region
 
 
 class _Loan(_ring.Region):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import mmap
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ibpy._errors import InvalidArgument, ProtectionError, VerbsError
@@ -67,6 +68,10 @@ class MemoryRegion(Resource, _ring.Region):
     def remote(self) -> RemoteRegion:
         """What a peer needs to aim at it."""
         self._require_open()
+        return self._remote
+
+    @cached_property
+    def _remote(self) -> RemoteRegion:
         return RemoteRegion(self.address, self._length, self.rkey)
 
     def _register(self, source: _Source, iova: int) -> Any:

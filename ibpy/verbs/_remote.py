@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from ibpy._text import in_range
+from ibpy.verbs import _ring
 from ibpy.verbs._packing import PackedFormat
 
 _FORMAT = PackedFormat("RemoteRegion", b"R", 1, "QQI")
 
 
-@dataclass(frozen=True, slots=True)
-class RemoteRegion:
+@dataclass(frozen=True, init=False)
+class RemoteRegion(_ring.Remote):
     """Bytes that a read, write or atomic can aim at. Slice it to aim at a part.
 
     Whoever has it and a connected QP can use the rights that the region was registered with.
     """
+
+    __slots__ = ()  # the fields are the ring's, so that a post reads them directly
 
     address: int
     length: int
@@ -24,20 +27,13 @@ class RemoteRegion:
 
     PACKED_SIZE: ClassVar[int] = _FORMAT.size
 
-    def __post_init__(self) -> None:
-        address = in_range("address", self.address, 0, 2**64 - 1)
-        object.__setattr__(self, "address", address)
-        object.__setattr__(self, "length", in_range("length", self.length, 0, 2**64 - 1 - address))
-        object.__setattr__(self, "rkey", in_range("rkey", self.rkey, 0, 2**32 - 1))
+    def __new__(cls, address: int, length: int, rkey: int) -> Self:
+        address = in_range("address", address, 0, 2**64 - 1)
+        length = in_range("length", length, 0, 2**64 - 1 - address)
+        return super().__new__(cls, address, length, in_range("rkey", rkey, 0, 2**32 - 1))
 
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, part: slice) -> RemoteRegion:
-        from ibpy.verbs._ring import slice_bounds  # which imports this module
-
-        offset, length = slice_bounds(part, self.length)
-        return RemoteRegion(self.address + offset, length, self.rkey)
+    def __reduce__(self) -> tuple[type[Self], tuple[int, int, int]]:
+        return type(self), (self.address, self.length, self.rkey)
 
     def __repr__(self) -> str:
         return f"RemoteRegion(address={self.address:#x}, length={self.length}, rkey={self.rkey:#x})"

@@ -5,16 +5,19 @@
 
 static int is_open_ended(PyObject *slice)
 {
-    PyObject *stop = PyObject_GetAttrString(slice, "stop");
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("stop")))
+        return -1;
+    PyObject *stop = PyObject_GetAttr(slice, name);
     int none = stop ? stop == Py_None : -1;
     Py_XDECREF(stop);
     return none;
 }
 
 /* Python's slicing, except that a bound outside the bytes is an error and is never clipped. */
-static int unpack_slice(PyObject *slice, uint64_t size, uint64_t *offset, uint64_t *length)
+int unpack_slice(PyObject *slice, uint64_t size, uint64_t *offset, uint64_t *length)
 {
-    Py_ssize_t start, stop, step, end = size < PY_SSIZE_T_MAX ? (Py_ssize_t)size : PY_SSIZE_T_MAX;
+    Py_ssize_t start, stop, step, end = clamped_length(size);
     if (!PySlice_Check(slice)) {
         PyErr_Format(PyExc_TypeError,
                      "a region takes a slice such as [0:64], not %R; for its bytes, index .view",
@@ -40,16 +43,6 @@ static int unpack_slice(PyObject *slice, uint64_t size, uint64_t *offset, uint64
     *offset = (uint64_t)first;
     *length = (uint64_t)(last - first);
     return 0;
-}
-
-PyObject *slice_bounds(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *slice;
-    unsigned long long size;
-    uint64_t offset, length;
-    if (!PyArg_ParseTuple(args, "OK", &slice, &size) || unpack_slice(slice, size, &offset, &length))
-        return NULL;
-    return Py_BuildValue("KK", offset, length);
 }
 
 static PyObject *piece_of(Region *region, uint64_t base, uint64_t size, PyObject *slice)
@@ -85,7 +78,7 @@ static PyObject *region_slice(Region *self, PyObject *slice)
 
 static Py_ssize_t region_length(Region *self)
 {
-    return self->length < PY_SSIZE_T_MAX ? (Py_ssize_t)self->length : PY_SSIZE_T_MAX;
+    return clamped_length(self->length);
 }
 
 static PyMethodDef region_methods[] = {

@@ -36,7 +36,6 @@ static int borrow_from_python(void)
         {&ring.VerbsError, "ibpy._errors", "VerbsError"},
         {&ring.Opcode, "ibpy.verbs._enums", "OPCODE_BY_CODE"},
         {&ring.Status, "ibpy.verbs._enums", "STATUS_BY_CODE"},
-        {&ring.RemoteRegion, "ibpy.verbs._remote", "RemoteRegion"},
         {&ring.check_completions, "ibpy.verbs._failures", "check_completions"},
     };
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
@@ -59,6 +58,7 @@ static int add_types(PyObject *module)
         {&ring.Hold, NULL, &hold_spec},
         {&ring.Region, &ring.Resource, &region_spec},
         {&ring.Piece, NULL, &piece_spec},
+        {&ring.Remote, NULL, &remote_spec},
         {&ring.Destination, NULL, &destination_spec},
         {&ring.CompletionQueue, &ring.Resource, &cq_spec},
         {&ring.Completion, NULL, &completion_spec},
@@ -109,7 +109,6 @@ static PyMethodDef functions[] = {
     {"own_hot_methods", own_hot_methods, METH_O, NULL},
     {"new_batch", batch_new, METH_VARARGS, NULL},
     {"new_destination", destination_new, METH_VARARGS, NULL},
-    {"slice_bounds", slice_bounds, METH_VARARGS, NULL},
     {"stop_destroying", stop_destroying, METH_NOARGS, NULL},
     {0},
 };

@@ -187,33 +187,23 @@ static bool lend_inline(QueuePair *qp, Request *request, PyObject *data, Py_buff
     return add_sge(request, (uintptr_t)lent->buf, (uint64_t)lent->len, 0) == 0;
 }
 
-static int read_field(PyObject *object, const char *name, uint64_t *out)
+static int read_remote(PyObject *argument, uint64_t needed, uint64_t *address, uint32_t *rkey)
 {
-    PyObject *value = PyObject_GetAttrString(object, name);
-    *out = value ? PyLong_AsUnsignedLongLong(value) : UINT64_MAX;
-    Py_XDECREF(value);
-    return *out == UINT64_MAX && PyErr_Occurred() ? -1 : 0;
-}
-
-static int read_remote(PyObject *remote, uint64_t needed, uint64_t *address, uint32_t *rkey)
-{
-    uint64_t length, key;
-    if (!PyObject_TypeCheck(remote, (PyTypeObject *)ring.RemoteRegion)) {
+    if (!PyObject_TypeCheck(argument, ring.Remote)) {
         PyErr_Format(PyExc_TypeError,
-                     "remote must be a RemoteRegion such as mr.remote[i:j], not %.80R", remote);
+                     "remote must be a RemoteRegion such as mr.remote[i:j], not %.80R", argument);
         return -1;
     }
-    if (read_field(remote, "address", address) || read_field(remote, "length", &length) ||
-        read_field(remote, "rkey", &key))
-        return -1;
-    if (needed > length) {
+    const Remote *remote = (Remote *)argument;
+    if (needed > remote->length) {
         PyErr_Format(ring.InvalidArgument,
                      "the local side has %llu bytes, but the remote side only %llu; slice them to "
                      "match",
-                     needed, length);
+                     needed, remote->length);
         return -1;
     }
-    *rkey = (uint32_t)key;
+    *address = remote->address;
+    *rkey = remote->rkey;
     return 0;
 }
 

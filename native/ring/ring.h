@@ -28,14 +28,14 @@
 /* module.c: the types, and what the ring borrows from the Python side. */
 
 extern struct ring_globals {
-    PyTypeObject *Resource, *Hold, *Region, *Piece, *Destination;
+    PyTypeObject *Resource, *Hold, *Region, *Piece, *Remote, *Destination;
     PyTypeObject *CompletionQueue, *Completion, *Completions, *Receiver, *QueuePair, *Batch;
     PyObject *ClosedError, *InvalidArgument, *ProtectionError, *QueueFull, *VerbsError;
-    PyObject *Opcode, *Status, *RemoteRegion, *check_completions;
+    PyObject *Opcode, *Status, *check_completions;
 } ring;
 
-extern PyType_Spec resource_spec, hold_spec, region_spec, piece_spec, destination_spec, cq_spec,
-    completion_spec, completions_spec, receiver_spec, qp_spec, batch_spec;
+extern PyType_Spec resource_spec, hold_spec, region_spec, piece_spec, remote_spec, destination_spec,
+    cq_spec, completion_spec, completions_spec, receiver_spec, qp_spec, batch_spec;
 extern const struct ring_api ring_api;
 
 void free_instance(PyObject *self);
@@ -144,7 +144,21 @@ typedef struct {
     uint64_t offset, length;
 } Piece;
 
-PyObject *slice_bounds(PyObject *module, PyObject *args);
+int unpack_slice(PyObject *slice, uint64_t size, uint64_t *offset, uint64_t *length);
+
+/* An on-demand region can span the whole address space, which is more than len() can say. */
+static inline Py_ssize_t clamped_length(uint64_t length)
+{
+    return length < PY_SSIZE_T_MAX ? (Py_ssize_t)length : PY_SSIZE_T_MAX;
+}
+
+/* remote.c */
+
+typedef struct {
+    PyObject_HEAD
+    uint64_t address, length;
+    uint32_t rkey;
+} Remote;
 
 /* cq.c */
 
@@ -269,7 +283,7 @@ struct WorkQueue {
     CompletionQueue *send_cq;
     size_t oldest, unsignaled;
     /* Receives take any free slot, because an SRQ's complete in any order, on any of its CQs. */
-    Slot *free;
+    Slot **free; /* a stack, whose top is at `used` */
     Feed *feeds;
     size_t feed_count;
 };

@@ -13,10 +13,7 @@ enum slot_state {
 };
 
 struct Slot {
-    union {
-        uint64_t wr_id;
-        Slot *next_free;
-    };
+    uint64_t wr_id;
     WorkQueue *queue;
     PyObject *memory;
     Resource *ah;
@@ -92,9 +89,7 @@ static inline void retire_receive(Slot *slot)
 {
     WorkQueue *queue = slot->queue;
     empty(slot);
-    slot->next_free = queue->free;
-    queue->free = slot;
-    queue->used--;
+    queue->free[--queue->used] = slot;
     for (size_t i = 0; i < queue->feed_count; i++)
         queue->feeds[i].cq->reserved--;
 }
@@ -128,18 +123,23 @@ WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
         slot_count *= 2;
     WorkQueue *queue = malloc(sizeof *queue);
     Slot *slots = calloc(slot_count, sizeof *slots);
-    if (!queue || !slots) {
+    Slot **stack = send_cq ? NULL : malloc(slot_count * sizeof *stack);
+    if (!queue || !slots || !(send_cq || stack)) {
         free(queue);
         free(slots);
+        free(stack);
         return (WorkQueue *)PyErr_NoMemory();
     }
     *queue = (WorkQueue){.slots = slots,
                          .depth = depth,
                          .slot_count = slot_count,
                          .send_cq = send_cq,
-                         .free = slots};
-    for (size_t i = 0; i < slot_count; i++)
-        slots[i] = (Slot){.queue = queue, .next_free = &slots[i + 1]};
+                         .free = stack};
+    for (size_t i = 0; i < slot_count; i++) {
+        slots[i].queue = queue;
+        if (stack)
+            stack[i] = &slots[i];
+    }
     return queue;
 }
 
@@ -181,6 +181,7 @@ void queue_free(WorkQueue *queue)
         return;
     queue_discard(queue);
     free(queue->feeds);
+    free(queue->free);
     free(queue->slots);
     free(queue);
 }
@@ -307,8 +308,7 @@ void book_sends(WorkQueue *queue, Request *requests, size_t count)
 void book_receives(WorkQueue *queue, Request *requests, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        Slot *slot = queue->free;
-        queue->free = slot->next_free;
+        Slot *slot = queue->free[queue->used + i];
         fill(slot, &requests[i], SIGNALED);
         take_holds(slot, &requests[i]);
         requests[i].receive.wr_id = (uintptr_t)slot;

@@ -65,6 +65,7 @@ def costs() -> Iterator[Row]:
         ("Post and poll, prebuilt request", "prebuilt", "pyverbs", None),
         ("Post and poll, fresh slice", "fresh", "ibverbs", 1 / 5),
         ("Post and poll, fresh slice", "fresh", "pyverbs", None),
+        ("Write and poll, fresh slices", "write", "ibverbs", None),
         ("Batch of 64, per message", "batch", "ibverbs", 1 / 5),
         ("Batch of 64, per message", "batch", "C", None),
         ("Empty poll", "empty", "pyverbs", 1),

@@ -46,7 +46,9 @@ def ibverbs() -> Cases:
     region = domain.reg_mr(ctypes.addressof(memory), 4096, ib.AccessFlags.LOCAL_WRITE)
     pair = domain.create_qp(ib.QPInitAttr(send_cq=queue, recv_cq=queue, qp_type=ib.QPType.RC))
     fresh = "ib.SendWR(wr_id=1, sg_list=[ib.SGE(region, 64)], opcode=send, send_flags=signaled)"
+    write = fresh.replace("opcode=send", "opcode=write, remote_addr=4096, rkey=7")
     names = {
+        "write": ib.WROpcode.RDMA_WRITE,
         "ib": ib,
         "region": region,
         "send": ib.WROpcode.SEND,
@@ -62,6 +64,7 @@ def ibverbs() -> Cases:
     }, {
         "prebuilt": "pair.post_send(one); got = len(queue.poll(1))",
         "fresh": f"pair.post_send({fresh}); got = len(queue.poll(1))",
+        "write": f"pair.post_send({write}); got = len(queue.poll(1))",
         "batch": "pair.post_send(chain); got = len(queue.poll(64))",
         "empty": "got = len(queue.poll(1))",
     }
@@ -76,9 +79,11 @@ def ibpy() -> Cases:
     pair = domain.create_qp(ibpy.QPType.RC, send_cq=queue, recv_cq=queue)
     pair.connect(pair.endpoint)
     names = {"pair": pair, "queue": queue, "region": region, "one": region[:64]}
+    names["remote"] = ibpy.RemoteRegion(4096, 4096, 7)
     return names | {"chain": pair.batch([region[:64]] * CHAIN), "done": ibpy.Completions(CHAIN)}, {
         "prebuilt": "pair.post_send(one); got = len(queue.poll(1))",
         "fresh": "pair.post_send(region[:64], wr_id=1); got = len(queue.poll(1))",
+        "write": "pair.post_write(region[:64], remote[:64], wr_id=1); got = len(queue.poll(1))",
         "batch": "chain.post(); got = queue.poll_into(done)",
         "empty": "got = len(queue.poll(1))",
     }
@@ -95,5 +100,5 @@ def best_time(statement: str, names: dict[str, Any], messages: int) -> float:
 
 if __name__ == "__main__":
     scope, cases = {"pyverbs": pyverbs, "ibverbs": ibverbs, "ibpy": ibpy}[sys.argv[1]]()
-    counts = {"prebuilt": 1, "fresh": 1, "batch": CHAIN, "empty": 0}
+    counts = {"prebuilt": 1, "fresh": 1, "write": 1, "batch": CHAIN, "empty": 0}
     print(json.dumps({case: best_time(cases[case], scope, counts[case]) for case in cases}))

@@ -108,6 +108,25 @@ def test_packed_values_of_version_1_keep_opening(value, packed):
             kind.unpack(bad)
 
 
+def test_a_remote_region_is_a_value():
+    same = RemoteRegion(address=REMOTE.address, rkey=0x1FF, length=8192)
+    others = [REMOTE[1:], REMOTE[:-1], RemoteRegion(REMOTE.address, 8192, 0x200)]
+    assert len({REMOTE, same, REMOTE[:], *others}) == 4
+    assert (same.address, same.length, same.rkey) != REMOTE
+    assert RemoteRegion.unpack(REMOTE[8:24].pack()) == RemoteRegion(REMOTE.address + 8, 16, 0x1FF)
+    with pytest.raises(AttributeError):
+        same.length = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [((-1, 8, 1), "address"), ((2**64 - 8, 9, 1), "length"), ((0, 8, 2**32), "rkey")],
+)
+def test_a_remote_region_names_the_field_that_is_out_of_range(fields, name):
+    with pytest.raises(ibpy.InvalidArgument, match=name):
+        RemoteRegion(*fields)
+
+
 @given(st.sampled_from([ENDPOINT, REMOTE]), st.integers(0, 21), st.binary(min_size=1, max_size=16))
 def test_damaged_bytes_unpack_faithfully_or_not_at_all(value, place, noise):
     data = bytearray(value.pack())
