@@ -299,6 +299,8 @@ class QueuePair(Resource, _ring.QueuePair):
             expect("srq", self.srq, SharedReceiveQueue)
             if self.srq.pd is not self.pd:
                 raise ProtectionError(f"{self.srq} is in {self.srq.pd}, not in {self.pd}")
+            if self.type == QPType.UC:
+                raise InvalidArgument("a UC QP cannot use an SRQ; leave srq out, or use RC or UD")
 
     def _query(self) -> Any:
         with self._hold():

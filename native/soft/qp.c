@@ -87,6 +87,8 @@ static int check_request(struct ibv_context *context, const struct ibv_qp_init_a
         return EOPNOTSUPP;
     if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UC && init->qp_type != IBV_QPT_UD)
         return EOPNOTSUPP;
+    if (init->srq && init->qp_type == IBV_QPT_UC)
+        return EINVAL;
     bool fits = init->comp_mask & IBV_QP_INIT_ATTR_PD && init->pd && init->pd->context == context &&
                 init->send_cq && init->send_cq->context == context && init->recv_cq &&
                 init->recv_cq->context == context && (!init->srq || init->srq->context == context);

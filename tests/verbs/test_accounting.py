@@ -97,6 +97,13 @@ def test_closing_or_resetting_a_qp_gives_its_room_back(rdma_device):
         assert not any(wc.ok for wc in cq.poll())
 
 
+@pytest.mark.rdma("srq", "uc")
+def test_a_uc_qp_takes_no_srq(rdma_device):
+    pd, cq = rdma_device.alloc_pd(), rdma_device.create_cq(8)
+    with pytest.raises(ibpy.InvalidArgument, match="use RC or UD"):
+        pd.create_qp(QPType.UC, send_cq=cq, recv_cq=cq, srq=pd.create_srq(4))
+
+
 @pytest.mark.rdma("srq")
 def test_an_srqs_receives_count_against_every_cq_that_it_feeds(rdma_device):
     pd, large, small = rdma_device.alloc_pd(), rdma_device.create_cq(8), rdma_device.create_cq(2)

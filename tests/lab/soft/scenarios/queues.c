@@ -147,6 +147,18 @@ SCENARIO(parents_outlive_their_children)
     OK(ibv_detach_mcast(end->qp, &group, 0));
 }
 
+SCENARIO(a_uc_qp_takes_no_srq)
+{
+    struct end *end = open_end(OPTIONS(.srq_depth = 4));
+    struct ibv_qp_init_attr init = {.send_cq = end->sends,
+                                    .recv_cq = end->receives,
+                                    .srq = end->srq,
+                                    .cap = {1, 1, 1, 1, 0},
+                                    .qp_type = IBV_QPT_UC};
+    CHECK(!ibv_create_qp(end->pd, &init));
+    EQUAL(errno, EINVAL);
+}
+
 SCENARIO(cq_overrun)
 {
     struct pair p = PAIR(.cq_size = 3);
