@@ -12,6 +12,10 @@ from ibpy.verbs import Completions, Destination, MemoryRegion, QueuePair
 
 COALESCE_TCP: int
 COALESCE_UDP: int
+TUNGETIFF: int
+TUNSETIFF: int
+TUNSETCARRIER: int
+TUNSETOFFLOAD: int
 
 def checksum(data: bytes, /) -> int:
     """The Internet checksum: 0 for data that already holds a right one."""

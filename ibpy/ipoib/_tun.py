@@ -11,10 +11,9 @@ import struct
 
 from ibpy.ipoib._errors import LinkError
 from ibpy.ipoib._ip import OFFLOAD_HEADER_SIZE
+from ibpy.ipoib._packet import TUNGETIFF, TUNSETCARRIER, TUNSETIFF, TUNSETOFFLOAD
 
 _DEVICE = "/dev/net/tun"
-_TUNSETIFF, _TUNSETOFFLOAD, _TUNSETCARRIER = 0x400454CA, 0x400454D0, 0x400454E2
-_TUNGETIFF = 0x800454D2
 _IFREQ = struct.Struct("16sH22x")
 _IFF_TUN, _IFF_NO_PI, _IFF_VNET_HDR, _IFF_TUN_EXCL = 0x1, 0x1000, 0x4000, 0x8000
 _CHECKSUM, _TCP_SEGMENTS, _UDP_SEGMENTS = 0x01, 0x0E, 0x60
@@ -40,11 +39,11 @@ class Tun:
 
     def check(self) -> None:
         """Raises EBADFD if someone has deleted the interface."""
-        fcntl.ioctl(self._fd, _TUNGETIFF, bytes(_IFREQ.size))
+        fcntl.ioctl(self._fd, TUNGETIFF, bytes(_IFREQ.size))
 
     def set_carrier(self, on: bool) -> None:
         with contextlib.suppress(OSError):  # someone has deleted the interface
-            fcntl.ioctl(self._fd, _TUNSETCARRIER, struct.pack("i", on))
+            fcntl.ioctl(self._fd, TUNSETCARRIER, struct.pack("i", on))
 
     def write(self, packet: bytes) -> None:
         """Hands the host an IP packet, unless the interface is down."""
@@ -56,7 +55,7 @@ class Tun:
 
     def _offload(self, features: int) -> bool:
         try:
-            fcntl.ioctl(self._fd, _TUNSETOFFLOAD, features)
+            fcntl.ioctl(self._fd, TUNSETOFFLOAD, features)
         except OSError:  # UDP segments came with Linux 6.2
             return False
         return True
@@ -77,7 +76,7 @@ def _open() -> int:
 def _create(fd: int, name: str) -> None:
     flags = _IFF_TUN | _IFF_NO_PI | _IFF_VNET_HDR | _IFF_TUN_EXCL
     try:
-        fcntl.ioctl(fd, _TUNSETIFF, _IFREQ.pack(name.encode(), flags))
+        fcntl.ioctl(fd, TUNSETIFF, _IFREQ.pack(name.encode(), flags))
     except OSError as error:
         cause = {
             errno.EPERM: "that needs CAP_NET_ADMIN; run as root, or under `unshare -Urn`",

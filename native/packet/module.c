@@ -1,7 +1,9 @@
 /* ibpy.ipoib._packet. Its interface is described in ibpy/ipoib/_packet.pyi. */
 #include "datapath.h"
 
+#include <linux/if_tun.h>
 #include <string.h>
+#include <sys/ioctl.h>
 
 #include "checksum.h"
 
@@ -117,12 +119,19 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
+/* The numbers of TUN's ioctls differ between processors. */
+static int add_constants(PyObject *module)
+{
+    return PyModule_AddIntMacro(module, COALESCE_TCP) ||
+           PyModule_AddIntMacro(module, COALESCE_UDP) || PyModule_AddIntMacro(module, TUNGETIFF) ||
+           PyModule_AddIntMacro(module, TUNSETIFF) || PyModule_AddIntMacro(module, TUNSETCARRIER) ||
+           PyModule_AddIntMacro(module, TUNSETOFFLOAD);
+}
+
 PyMODINIT_FUNC PyInit__packet(void)
 {
     PyObject *module = (ring = ring_api_import()) ? PyModule_Create(&definition) : NULL;
-    if (module && (PyModule_AddIntMacro(module, COALESCE_TCP) < 0 ||
-                   PyModule_AddIntMacro(module, COALESCE_UDP) < 0 ||
-                   !(lane_type = add_type(module, &lane_spec)) ||
+    if (module && (add_constants(module) || !(lane_type = add_type(module, &lane_spec)) ||
                    !(hop_type = add_type(module, &hop_spec)) || !add_type(module, &datapath_spec)))
         Py_CLEAR(module);
     return module;

@@ -33,12 +33,13 @@ from ibpy.ipoib import LinkError, Namespace, read_status
 from ibpy.ipoib._addresses import LinkAddress
 from ibpy.ipoib._frames import Arp, ArpOperation
 from ibpy.ipoib._namespace import gain_tun_privilege
+from ibpy.ipoib._packet import TUNSETIFF
 
 MEASURES = ("ping", "tcp", "udp", "idle", "neighbours")
 MTU = 2044
 NEIGHBOURS = 4000
 FIRST_NEIGHBOUR = IPv4Address("10.1.0.2")
-TUNSETIFF, PLAIN_TUN = 0x400454CA, 0x1001
+PLAIN_TUN = 0x1001
 
 
 @dataclass(frozen=True)
