@@ -8,6 +8,7 @@ import os
 import struct
 import threading
 import time
+from pathlib import Path
 
 from ibpy.ipoib._addresses import LinkAddress
 from ibpy.ipoib._errors import LinkError
@@ -26,12 +27,20 @@ class Capture:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
         self._lock = threading.Lock()
+        if self._path == "-" or Path(path).is_fifo():
+            raise LinkError(
+                f"cannot write the capture {self._path}: a pipe could hold up the link; "
+                "name a regular file, and follow it with `tail -f -c +0`"
+            )
         try:
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         except OSError as error:
             raise LinkError(f"cannot write the capture {self._path}: {error.strerror}") from None
         self._size = 0
-        self._append(_FILE_HEADER)
+
+    def begin(self) -> None:
+        """Replaces the file's content. Until this or a frame, a failed start costs no old one."""
+        self._append(b"")
 
     def write(self, frame: bytes, destination: LinkAddress) -> None:
         # This link type has 40 bytes before the frame, of which the last 20 are its destination.
@@ -48,15 +57,21 @@ class Capture:
             if self._fd < 0:
                 return
             try:
+                if not self._size:
+                    self._trim()
+                    record = _FILE_HEADER + record
                 rest = memoryview(record)
                 while rest:
                     rest = rest[os.write(self._fd, rest) :]
                 self._size += len(record)
             except OSError as error:  # a full disk must not take the link down
                 _log.warning("the capture %s ends here: %s", self._path, error.strerror)
-                with contextlib.suppress(OSError):
-                    os.ftruncate(self._fd, self._size)
+                self._trim()
                 self._close()
+
+    def _trim(self) -> None:
+        with contextlib.suppress(OSError):  # a device has no length
+            os.ftruncate(self._fd, self._size)
 
     def _close(self) -> None:
         if self._fd >= 0:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ibpy.completion import Engine
 from ibpy.ipoib import _packet
-from ibpy.ipoib._packet import Hop, Lane, checksum
+from ibpy.ipoib._packet import Hop, Lane, checksum, segment
 from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, Status
 
 if TYPE_CHECKING:
     from ibpy.ipoib._tun import Tun
 
-__all__ = ["Datapath", "Hop", "Lane", "LaneOwner", "checksum"]
+__all__ = ["Datapath", "Hop", "Lane", "LaneOwner", "checksum", "segment"]
 
 HOLD_UP_SECONDS = 0.4
 STALL_SECONDS = 5.0
@@ -92,11 +92,11 @@ class Datapath:
 
     # Forwarding
 
-    def route(self, destination: bytes, hop: Hop) -> None:
-        """From now on packets to this packed IP address take `hop` without any Python."""
+    def route(self, addresses: bytes, hop: Hop) -> None:
+        """From now on packets with this `Outgoing.addresses` take `hop` without any Python."""
         if len(self._native.hops) >= MOST_DESTINATIONS:
             self.forget_routes()
-        self._native.hops[destination] = hop
+        self._native.hops[addresses] = hop
 
     def forget_routes(self) -> None:
         self._native.hops.clear()

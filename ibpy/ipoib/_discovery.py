@@ -24,6 +24,7 @@ ANNOUNCEMENTS = 3
 ANNOUNCE_SECONDS = 1.0
 
 _NOBODY = LinkAddress.unpack(bytes(20))
+_UNSPECIFIED = IPv6Address("::")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,9 @@ class Discovery:
         self._addresses: dict[IP, IPInterface] = {}
         self._announcements: dict[IP, int] = {}
         self._announce_at = 0.0
+        self._wished_for: IPv6Address | None = None
+        self.contested: IPv6Address | None = None
+        """The address of an earlier `probe`, if another node has it or wants it too."""
 
     def set_addresses(self, addresses: Iterable[IPInterface], *, now: float) -> list[Action]:
         """Answers for these from now on, and announces the new ones."""
@@ -70,12 +74,20 @@ class Discovery:
         """Announces every address again, for a node that cannot have heard it before."""
         return self._announce(list(self._addresses), now)
 
+    def probe(self, ip: IPv6Address) -> list[Action]:
+        """Asks whether an address is free, before we take it (RFC 4862, section 5.4)."""
+        self._wished_for, group = ip, solicited_node(ip)
+        return [Send(Nd(NdType.SOLICITATION, _UNSPECIFIED, group, ip, None), self._group(group))]
+
     def want(self, ip: IP, *, now: float) -> list[Action]:
         return self._spell_out(self.table.want(ip, now=now))
 
     def receive(self, message: Arp | Nd, *, now: float) -> list[Action]:
         if isinstance(message, Arp):
             return self._receive_arp(message, now)
+        is_claim = message.type is NdType.ADVERTISEMENT or message.source.is_unspecified
+        if is_claim and message.target == self._wished_for:
+            self.contested = message.target
         if message.type is NdType.SOLICITATION:
             return self._receive_solicitation(message, now)
         return self._receive_advertisement(message, now)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import errno
+import secrets
 import time
+from ipaddress import IPv6Interface
 from typing import Any
 
 from ibpy._errors import InvalidArgument, StateError, Timeout
-from ibpy.ipoib._addresses import IPInterface, link_local
+from ibpy.ipoib._addresses import ALL_NODES, IPInterface, link_local, solicited_node
 from ibpy.ipoib._attachment import PortView
 from ibpy.ipoib._context import FAILURES, Context, describe
 from ibpy.ipoib._errors import LinkError
@@ -23,6 +25,8 @@ LOOK_AROUND_SECONDS = 5.0
 """Some changes raise no event: the MTU of a RoCE port, and some multicast memberships."""
 RESTART_SECONDS = 0.25
 """A queue pair that fails sooner than this is not replaced until the next tick."""
+LINK_LOCAL_TICKS = 3
+"""The link-local address is asked about on each tick, and taken on the last."""
 
 
 class Driver:
@@ -38,7 +42,8 @@ class Driver:
         self._failures = 0
         self._attach_at = self._attached_at = self._look_at = 0.0
         self._chosen_mtu = 0
-        self._link_local: IPInterface | None = None
+        self._link_local: IPv6Interface | None = None
+        self._link_local_ticks = 0
         self._warned_of_dhcp = False
 
     def start(self) -> None:
@@ -72,6 +77,8 @@ class Driver:
             self._follow_groups()
         if self.forwarder:
             self.forwarder.tick(now)
+        if self._link_local_ticks:
+            self._claim_link_local()
 
     def status(self) -> dict[str, Any]:
         unattached: dict[str, Any] = {
@@ -151,6 +158,7 @@ class Driver:
         self.forwarder = Forwarder(self._context, self._host, port, self._restart)
         if port.infiniband and not self._link_local:
             self._link_local = link_local(port.source.gid.guid)
+            self._link_local_ticks = LINK_LOCAL_TICKS * _carries_ipv6(self.host_state)
             self._host.forbid_generated_address()
         self.no_carrier_reason, self._failures = None, 0
         self._attached_at = time.monotonic()
@@ -218,19 +226,35 @@ class Driver:
         before, now = self.host_state, self._host.state()
         self.host_state = now
         if self._link_local and _carries_ipv6(now) and not _carries_ipv6(before):
-            try:
-                self._host.configure(add=[self._link_local])
-            except LinkError as error:  # IPv6 is switched off
-                self._log.debug("%s", error)
+            self._link_local_ticks = LINK_LOCAL_TICKS
         limit = self.forwarder.attachment.mtu if self.forwarder else CONNECTED_MTU
         if before.mtu != now.mtu > limit:
             self._log.warning("the MTU is %d, but the link carries only %d", now.mtu, limit)
         self._follow_groups()
 
+    def _claim_link_local(self) -> None:
+        """Every interface on a port derives the same address from its GUID, the kernel's too."""
+        if not (self.forwarder and self._link_local):
+            return
+        if self.forwarder.is_contested(self._link_local.ip):
+            self._log.debug("%s is in use, so a random address stands in", self._link_local)
+            self._link_local = link_local(secrets.randbits(64))
+        self._link_local_ticks -= 1
+        if self._link_local_ticks:
+            self.forwarder.probe(self._link_local.ip)
+            return
+        try:
+            self._host.configure(add=[self._link_local])
+        except LinkError as error:  # IPv6 is switched off
+            self._log.debug("%s", error)
+
     def _follow_groups(self) -> None:
         if self.forwarder:
             addresses = self.host_state.addresses if self.host_state.up else ()
-            self.forwarder.follow_host(addresses, self._host.groups())
+            groups = self._host.groups()
+            if self._link_local and self._link_local_ticks:  # where an objection would come
+                groups += [ALL_NODES, solicited_node(self._link_local.ip)]
+            self.forwarder.follow_host(addresses, groups)
 
 
 def _carries_ipv6(state: HostState) -> bool:

@@ -27,7 +27,7 @@ from ibpy.ipoib._context import Context
 from ibpy.ipoib._discovery import Action, Announced, Conflict, Discovery, Send
 from ibpy.ipoib._frames import BadFrame, Message, Offer, parse_frame
 from ibpy.ipoib._host import Host
-from ibpy.ipoib._ip import Outgoing, too_big, unreachable
+from ibpy.ipoib._ip import Outgoing, fragments, too_big, unreachable
 from ibpy.ipoib._neighbours import Found, Gone, Idle, NotFound, TableFull
 from ibpy.ipoib._pending import Pending
 
@@ -60,6 +60,12 @@ class Forwarder:
         self.attachment.set_memberships(map(self._group, groups))
         self._perform(self._discovery.set_addresses(addresses, now=time.monotonic()))
 
+    def probe(self, ip: IPv6Address) -> None:
+        self._perform(self._discovery.probe(ip))
+
+    def is_contested(self, ip: IPv6Address) -> bool:
+        return ip == self._discovery.contested
+
     def tick(self, now: float) -> None:
         self._perform(self._discovery.expire(self.attachment.traffic, now=now))
         self.attachment.tick(now)
@@ -79,8 +85,10 @@ class Forwarder:
 
     def forward(self, packet: Outgoing) -> None:
         destination = packet.destination
-        is_group = destination.is_multicast or destination == BROADCAST
-        next_hop = destination if is_group else self._host.routes.next_hop(destination)
+        is_group = packet.is_for_group
+        next_hop = (
+            destination if is_group else self._host.routes.next_hop(packet.source, destination)
+        )
         if is_group or next_hop == BROADCAST:
             self._send_packet(packet, self._group(next_hop))
             return
@@ -100,6 +108,10 @@ class Forwarder:
             self._hold(link, packet)
         elif not hops:
             self._drops["no_connection"] += 1
+        elif packet.longest > hops[0].mtu and packet.is_ipv4 and packet.is_for_group:
+            for fragment in fragments(packet, hops[0].mtu):  # ICMP may not tell the sender
+                for hop in hops:
+                    self._datapath.send(hop, fragment)
         elif packet.longest > hops[0].mtu:
             self._drops["too_long"] += 1
             self._tell_host(too_big(packet, hops[0].mtu))
@@ -107,7 +119,7 @@ class Forwarder:
             for hop in hops:
                 self._datapath.send(hop, packet.read)
             if len(hops) == 1:  # copies for several connections are made here, every time
-                self._datapath.route(packet.destination.packed, hops[0])
+                self._datapath.route(packet.addresses, hops[0])
 
     def _tell_host(self, error: bytes | None) -> None:
         if error:

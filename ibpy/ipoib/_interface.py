@@ -130,6 +130,8 @@ class Interface:
             host = stack.enter_context(closing(Host(name, netns, offload=offload)))
             self._assemble(stack, host, capture, handling)
             self._driver.start()
+            if self._capture:
+                self._capture.begin()
             self._serve_status(stack, host)
             self.engine.start()
             self._resources = stack.pop_all()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 
 from ibpy.ipoib._addresses import BROADCAST, IP
-from ibpy.ipoib._datapath import checksum
+from ibpy.ipoib._datapath import checksum, segment
 
 OFFLOAD_HEADER_SIZE = 10
 IPV6_HEADER = struct.Struct("!IHBB16s16s")
@@ -16,7 +18,7 @@ IPV6_LEAST_MTU = 1280
 
 _IPV4_HEADER = struct.Struct("!BBHHHBBH4s4s")
 _IPV4_LEAST_MTU = 576
-_FRAGMENT_OFFSET = 0x1FFF
+_DONT_FRAGMENT, _MORE_FRAGMENTS, _FRAGMENT_OFFSET = 0x4000, 0x2000, 0x1FFF
 _ICMP_ERRORS = {3, 4, 5, 11, 12}
 _FIRST_ICMPV6_QUERY = 128
 _DHCP_SERVER_PORT = 67
@@ -48,6 +50,16 @@ class Outgoing:
     def destination(self) -> IP:
         ip = self.ip
         return IPv4Address(bytes(ip[16:20])) if self.is_ipv4 else IPv6Address(bytes(ip[24:40]))
+
+    @property
+    def addresses(self) -> bytes:
+        """Source and destination, as they stand in the header."""
+        return bytes(self.ip[12:20] if self.is_ipv4 else self.ip[8:40])
+
+    @property
+    def is_for_group(self) -> bool:
+        destination = self.destination
+        return destination.is_multicast or destination == BROADCAST
 
     @property
     def protocol(self) -> int:
@@ -84,6 +96,22 @@ def icmpv6_packet(source: IP, destination: IP, message: bytes) -> bytes:
         6 << 28, len(message), socket.IPPROTO_ICMPV6, 255, source.packed, destination.packed
     )
     return header + _with_checksum(message, 2, icmpv6_checksum(source, destination, message))
+
+
+def fragments(packet: Outgoing, mtu: int) -> Iterator[bytes]:
+    """An IPv4 packet in pieces that fit, each as TUN would give it."""
+    for whole in segment(packet.read):
+        header_size, field = (whole[0] & 0x0F) * 4, int.from_bytes(whole[6:8])
+        # A packet that was not meant to be cut need not have an identifier of its own.
+        identifier = os.urandom(2) if field & _DONT_FRAGMENT else whole[4:6]
+        payload, step = whole[header_size:], (mtu - header_size) // 8 * 8
+        for start in range(0, len(payload), step):
+            piece = payload[start : start + step]
+            place = (field & ~_DONT_FRAGMENT) + start // 8
+            place |= _MORE_FRAGMENTS if start + step < len(payload) else 0
+            header = whole[:2] + (header_size + len(piece)).to_bytes(2) + identifier
+            header += place.to_bytes(2) + whole[8:10] + bytes(2) + whole[12:header_size]
+            yield bytes(OFFLOAD_HEADER_SIZE) + _with_checksum(header, 10, checksum(header)) + piece
 
 
 def too_big(packet: Outgoing, mtu: int) -> bytes | None:
@@ -125,8 +153,7 @@ def _may_answer(packet: Outgoing) -> bool:
     if not packet.is_ipv4:
         return packet.protocol != socket.IPPROTO_ICMPV6 or kind >= _FIRST_ICMPV6_QUERY
     return not (
-        packet.destination.is_multicast
-        or packet.destination == BROADCAST
+        packet.is_for_group
         or int.from_bytes(packet.ip[6:8]) & _FRAGMENT_OFFSET
         or (packet.protocol == socket.IPPROTO_ICMP and kind in _ICMP_ERRORS)
     )

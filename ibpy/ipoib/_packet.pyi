@@ -99,7 +99,7 @@ class Datapath:
     ) -> Datapath: ...
     @property
     def hops(self) -> dict[bytes, Hop]:
-        """By packed destination address."""
+        """By packed source and destination address."""
     @property
     def lanes(self) -> dict[int, Lane]:
         """By number."""

@@ -16,14 +16,14 @@ from ipaddress import ip_address
 from ibpy.ipoib._addresses import BROADCAST, IP
 
 _MESSAGE = struct.Struct("=IHHII")  # length, type, flags, sequence, sender
-_ROUTE = struct.Struct("=BB5xB4x")  # family, prefix length, type
+_ROUTE = struct.Struct("=BBB4xB4x")  # family, prefix lengths of destination and source, type
 _ATTRIBUTE = struct.Struct("=HH")  # length, type
 _INDEX = struct.Struct("=4xI")  # at the same place in messages about links and addresses
 
 _REQUEST = 1
 _NEW_ROUTE, _GET_ROUTE = 24, 26
 _LINK_AND_ADDRESS_NEWS = range(16, 22)
-_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_VIA = 1, 4, 5, 18
+_RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_GATEWAY, _RTA_VIA = 1, 2, 4, 5, 18
 _RTN_BROADCAST = 3
 _LINKS, _ADDRESSES, _ROUTES_AND_RULES = 0x1, 0x110, 0x404C0
 _LONGEST_MESSAGE = 1 << 15
@@ -36,18 +36,13 @@ class Routes:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._interface = _attribute(_RTA_OIF, struct.pack("=I", index))
 
-    def next_hop(self, destination: IP) -> IP:
+    def next_hop(self, source: IP, destination: IP) -> IP:
         """The gateway if there is one, `BROADCAST` for a subnet's broadcast, else `destination`."""
-        family = socket.AF_INET if destination.version == 4 else socket.AF_INET6
-        body = _ROUTE.pack(family, destination.max_prefixlen, 0)
-        body += _attribute(_RTA_DST, destination.packed) + self._interface
-        self._socket.send(
-            _MESSAGE.pack(_MESSAGE.size + len(body), _GET_ROUTE, _REQUEST, 0, 0) + body
-        )
-        kind, route = next(_messages(self._socket.recv(_LONGEST_MESSAGE)))
-        if kind != _NEW_ROUTE:
+        # Rules may choose by source, but the kernel answers only for an IPv4 source of its own.
+        route = self._ask(source, destination) or self._ask(None, destination)
+        if not route:
             return destination
-        if _ROUTE.unpack_from(route)[2] == _RTN_BROADCAST:
+        if _ROUTE.unpack_from(route)[3] == _RTN_BROADCAST:
             return BROADCAST
         for name, value in _items(route[_ROUTE.size :], _ATTRIBUTE):
             if name == _RTA_GATEWAY:
@@ -58,6 +53,20 @@ class Routes:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _ask(self, source: IP | None, destination: IP) -> bytes | None:
+        family = socket.AF_INET if destination.version == 4 else socket.AF_INET6
+        body = _ROUTE.pack(
+            family, destination.max_prefixlen, source.max_prefixlen if source else 0, 0
+        )
+        body += _attribute(_RTA_DST, destination.packed) + self._interface
+        if source:
+            body += _attribute(_RTA_SRC, source.packed)
+        self._socket.send(
+            _MESSAGE.pack(_MESSAGE.size + len(body), _GET_ROUTE, _REQUEST, 0, 0) + body
+        )
+        kind, route = next(_messages(self._socket.recv(_LONGEST_MESSAGE)))
+        return route if kind == _NEW_ROUTE else None
 
 
 @dataclass(slots=True)

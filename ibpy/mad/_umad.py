@@ -7,6 +7,7 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ibpy._errors import ClosedError, NoDevice, VerbsError
@@ -62,7 +63,21 @@ class _Simulator:
                 raise VerbsError(
                     errno.EACCES, "ibsim needs a working directory that it can write to"
                 )
+            _require_simulator_in_reach()
             self._pid = os.getpid()
+
+
+def _require_simulator_in_reach() -> None:
+    """libumad2sim would wait for ever, deaf to signals."""
+    if os.environ.get("IBSIM_SERVER_NAME"):
+        return
+    control = f"@{os.environ.get('IBSIM_SOCKNAME', 'sim')}:ctl"
+    if os.fsencode(control) not in Path("/proc/thread-self/net/unix").read_bytes():
+        raise VerbsError(
+            errno.ECONNREFUSED,
+            "ibsim is not running in this network namespace; stay in the lab's, and give an "
+            "interface another with --netns",
+        )
 
 
 _simulator = _Simulator()

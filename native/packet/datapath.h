@@ -45,7 +45,7 @@ struct datapath {
     PyObject_HEAD
     int tun;
     enum coalescing coalescing;
-    PyObject *hops;  /* {packed IP address: Hop} */
+    PyObject *hops;  /* {packed source and destination addresses: Hop} */
     PyObject *lanes; /* {lane number: Lane} */
     PyObject *observer;
     PyObject *tap;           /* if set, it is called with every frame */

@@ -124,14 +124,14 @@ static struct hop *find_hop(struct datapath *path, const struct departure *packe
 {
     if (concerns_python(packet))
         return NULL;
-    PyObject *address = PyBytes_FromStringAndSize((const char *)ip_destination(packet->ip),
-                                                  ip_address_size(packet->ip));
-    if (!address) {
+    PyObject *addresses = PyBytes_FromStringAndSize((const char *)ip_source(packet->ip),
+                                                    2 * ip_address_size(packet->ip));
+    if (!addresses) {
         PyErr_Clear(); /* Python's turn will fail in the same way, and raise */
         return NULL;
     }
-    PyObject *found = PyDict_GetItem(path->hops, address);
-    Py_DECREF(address);
+    PyObject *found = PyDict_GetItem(path->hops, addresses);
+    Py_DECREF(addresses);
     if (!found || !Py_IS_TYPE(found, hop_type))
         return NULL;
     struct hop *hop = (struct hop *)found;

@@ -1,3 +1,4 @@
+import random
 import signal
 import socket
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from ibpy.ipoib._pair import await_reachable, host_address, linked_pair, node
 from ibpy.ipoib._settings import parse_host_port
 from tests.ipoib.traffic import (
     Transfer,
+    arrives,
     daemon,
     drops,
     eventually,
@@ -148,3 +150,18 @@ def test_a_frozen_peer_does_not_hold_up_the_others(soft_fabric):
         finally:
             frozen.process.send_signal(signal.SIGCONT)
         ping(a, frozen.address, "-Mdo -s60000")
+
+
+@pytest.mark.parametrize("mtu", [65520, 5000], ids=["whole", "already in fragments"])
+def test_ipv4_multicast_beyond_the_datagram_mtu_arrives(soft_fabric, mtu):
+    group, message = "239.1.2.3", random.Random(0).randbytes(12_001)
+    with (
+        linked_pair("soft0", "soft1", mode="connected", mtu=mtu) as (a, b),
+        new_socket(a, group) as sender,
+        new_socket(b, group) as receiver,
+    ):
+        sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"ib0")
+        receiver.bind(("", 5000))
+        membership = socket.inet_aton(group) + socket.inet_aton(b.address)
+        receiver.setsockopt(socket.SOL_IP, socket.IP_ADD_MEMBERSHIP, membership)
+        eventually(lambda: arrives(sender, (group, 5000), receiver, message))

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -88,11 +89,34 @@ def test_each_neighbours_sl_comes_from_its_path_record(subnet, mode):
     assert len(status["connections"]) == connected
 
 
+def link_local_of(node):
+    (address,) = eventually(lambda: [x for x in node.status()["addresses"] if "fe80" in x])
+    return address
+
+
+def test_a_second_interface_on_a_port_leaves_the_first_its_link_local_address(subnet):
+    with subnet.hosts("node1") as (first,):
+        assert link_local_of(first.await_carrier()) == "fe80::202:c903:0:21/64"
+        environment = os.environ | subnet.variables | {"SIM_HOST": "node1"}
+        with Namespace() as other, daemon(other, 9, env=environment, cwd=subnet._folder) as second:
+            assert link_local_of(second.await_carrier()) != link_local_of(first)
+            assert "address_conflict" not in first.status()["stats"]["drops"]
+
+
+def test_outside_the_simulators_namespace_it_says_so(subnet):
+    command = [sys.executable, "-m", "ibpy", "ipoib", "up", "ib0"]
+    options = {"env": os.environ | subnet.variables, "cwd": subnet._folder, "timeout": 60}
+    with Namespace() as other:
+        result = other.run(command, capture_output=True, text=True, **options)
+    assert (result.returncode, "--netns" in result.stderr) == (1, True)
+
+
 def test_the_broadcast_group_sets_the_link_up_and_is_never_left(subnet):
     with subnet.hosts("node1", "node2") as nodes:
         node1, _ = up(nodes)
         ping(node1, "fe80::202:c903:0:31%ib0")
         ping(node1, "2001:db8::2")
+        link_local_of(node1)
         status = node1.status()
     assert (status["mtu"], status["qkey"], status["pkey"]) == (2044, 0x0B1B, 0xFFFF)
     assert [x for x in status["addresses"] if "fe80" in x] == ["fe80::202:c903:0:21/64"]

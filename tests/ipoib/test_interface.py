@@ -213,3 +213,16 @@ def test_a_namespace_runs_things_inside_and_can_be_named_by_its_path(privilege):
             first.call(int, "x")
     with pytest.raises(ibpy.ClosedError):
         first.call(where)
+
+
+def test_a_capture_spares_the_old_file_if_the_start_fails_and_refuses_a_pipe(namespace, tmp_path):
+    old, pipe = tmp_path / "old.pcap", tmp_path / "pipe"
+    old.write_bytes(b"precious" * 1000)
+    os.mkfifo(pipe)
+    with pytest.raises(ibpy.InvalidArgument, match="MTU"):
+        Interface("ib0", device="soft0", netns=namespace, mtu=9000, capture=old)
+    assert old.read_bytes() == b"precious" * 1000
+    Interface("ib0", device="soft0", netns=namespace, capture=old).close()
+    assert b"precious" not in old.read_bytes()
+    with pytest.raises(LinkError, match="regular file"):
+        Interface("ib0", device="soft0", netns=namespace, capture=pipe)

@@ -196,3 +196,15 @@ def test_a_dhcp_client_is_told_once(link, caplog):
     eventually(lambda: "DHCP" in caplog.text and a.interface.stats()["tx_packets"] >= before + 3)
     a.interface.status()
     assert caplog.text.count("DHCP is not supported") == 1
+
+
+@pytest.mark.parametrize(("far", "version"), [("198.51.100.9", ""), ("2001:db8:2::9", "6")])
+def test_a_rule_chooses_the_gateway_by_source(link, far, version):
+    a, b = link
+    source, gateway = (getattr(end, f"address{version}") for end in link)
+    ip = "ip -6" if version else "ip"
+    run(b, f"ip address add {far} dev lo")
+    run(a, f"{ip} route add {far} via {gateway} dev ib0 table 100")
+    run(a, f"{ip} rule add from {source} table 100")
+    ping(a, far, f"-I {source}")
+    assert far not in [entry["ip"] for entry in a.interface.status()["neighbours"]]
