@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from ibpy._errors import ClosedError, Error, InvalidArgument
@@ -123,7 +123,7 @@ class Engine:
                 return
             self._started = True
             for task in self.strategy.tasks(self._queues[:1] if self._reaper else self._queues):
-                self._spawn(self.strategy.name, task)
+                self._spawn(self.strategy.name, partial(self._serve, task))
             for source in self._sources:
                 self._spawn("source", source._run)
 
@@ -138,6 +138,9 @@ class Engine:
         """Posts as many of `messages` as fit, in the sender's way, and returns how many.
 
         Only the last of each chain completes, and thereby frees those before it. Never blocks.
+
+        Raises:
+            ClosedError: the engine has failed, so no room would ever come back.
         """
         if wr_ids is None:
             wr_ids = range(len(messages))
@@ -146,6 +149,8 @@ class Engine:
                 f"{len(messages)} messages need as many wr_ids, not {len(wr_ids)}"
             )
         self.reap()
+        if self.error is not None:
+            self._require_not_stopped()
         count, chain = min(len(messages), qp.send_room), self.sender.chain_for(qp.max_send_wr)
         for start in range(0, count, chain):
             end = min(start + chain, count)
@@ -162,8 +167,12 @@ class Engine:
         Call it when you post on a queue pair yourself, outside a source. Else it does nothing.
         """
         if self._reaper and self._timer:
-            with suppress(Stopped):
+            try:
                 self._reaper.reap()
+            except Stopped:
+                pass
+            except Exception as error:  # the handler's, as on any other thread
+                self._fail(error)
             self._timer._restart_timer()
 
     def counters(self) -> Counters:
@@ -215,6 +224,11 @@ class Engine:
     def _require_not_stopped(self) -> None:
         if self._stopped:
             raise ClosedError(f"{self!r} has stopped; make a new one") from self.error
+
+    def _serve(self, task: Task) -> None:
+        task()
+        if not self._stopped:
+            raise Error(f"{type(self.strategy).__name__} returned early; it must serve for ever")
 
     def _spawn(self, name: str, task: Task) -> None:
         worker = Worker(f"ibpy-{name}", task, self._fail)

@@ -170,3 +170,24 @@ def test_context_switches_and_cpu_time_are_the_kernels(rdma_device):
 def test_bad_options_are_named(rdma_device, options, message):
     with pytest.raises(ibpy.InvalidArgument, match=message):
         Engine(rdma_device, ignore, **options)
+
+
+def test_a_handler_that_fails_while_the_caller_reaps_stops_the_engine_too(connect):
+    errors = SimpleQueue()
+    a, _ = connect(start=False, on_error=errors.put)
+    a.before_batch = fail
+    with pytest.raises(ibpy.ClosedError) as raised:
+        until(lambda: a.engine.send(a.qp, [b"x"]) < 0)
+    assert raised.value.__cause__ is errors.get_nowait() is a.engine.error
+
+
+def test_a_strategy_that_returns_is_an_error(rdma_device):
+    class Brief(Strategy):
+        def run(self, queue):
+            queue.poll()
+
+    with Engine(rdma_device, ignore, strategy=Brief()) as engine:
+        engine.start()
+        until(lambda: engine.error)
+        with pytest.raises(ibpy.Error, match="Brief returned early"):
+            engine.check()
