@@ -25,8 +25,15 @@ def run_to_resume(path: Path, choices: Mapping[str, object]) -> Run:
 
 
 def require_replaceable(path: Path) -> None:
+    """Only a finished run, or an empty file, may make way for a new one."""
     require_writable(path)
-    if _unfinished(path):
+    if not path.exists() or not path.stat().st_size:
+        return
+    try:
+        run = load(path)
+    except BenchError as error:
+        raise BenchError(f"{error}; remove the file, or name another") from None
+    if run.remaining():
         raise BenchError(f"{path} holds an unfinished run; add --resume, or remove the file")
 
 

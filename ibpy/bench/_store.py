@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
@@ -51,6 +53,8 @@ def _parse(data: bytes) -> Run:
             f"it has format {quoted(version)}, from a newer version of ibpy than this one, "
             f"which reads format {FORMAT}; upgrade ibpy"
         )
+    if "runs" in stored:
+        raise BenchError("it is a comparison from `ibpy bench report`; give the runs' own files")
     if stored.pop("checksum", None) != _checksum(json.dumps(stored)):
         raise BenchError("it was edited after it was written: its checksum does not match")
     return _schema.parse(Run, {f.name: stored.get(f.name) for f in fields(Run)}, "run")
@@ -78,10 +82,24 @@ def require_writable(path: Path) -> None:
     folder = path.resolve().parent
     if path.exists() and not path.is_file():
         raise InvalidArgument(f"cannot write {path}: it is not a regular file")
+    if path.exists() and any(map(path.samefile, _own_streams())):
+        raise InvalidArgument(f"cannot write {path}: this command's own output goes there")
     if not folder.is_dir():
         raise InvalidArgument(f"cannot write {path}: there is no folder {folder}")
     if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise InvalidArgument(f"cannot write {path}: permission denied")
+
+
+def _own_streams() -> list[Path]:
+    return [stream for number in (1, 2) if (stream := Path(f"/proc/self/fd/{number}")).exists()]
+
+
+def holds_results(path: Path) -> bool:
+    """Whether it begins as `save` writes, however the rest of it is."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(rb'\s*\{\s*"format"\s*:', file.read(64)))
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -94,6 +112,8 @@ def write_whole(path: Path, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise BenchError(f"cannot write {path}: {error.strerror}") from None

@@ -89,6 +89,12 @@ def compare(baseline: Run, other: Run) -> list[Document]:
     return rows
 
 
+def other_settings(baseline: Run, other: Run) -> dict[str, list[float]]:
+    """The settings in which two runs differ, each with the baseline's value and the other's."""
+    before, after = asdict(baseline.plan.settings), asdict(other.plan.settings)
+    return {name: [before[name], value] for name, value in after.items() if value != before[name]}
+
+
 def _cell(cell: Cell) -> Document:
     return {name: getattr(cell, name) for name in ("workload", "layout", "strategy", "sender")}
 
@@ -195,6 +201,9 @@ def _caveats(run: Run, results: Sequence[Document], control: Sequence[Document])
         "A node had one CPU, so softirq had one worker. Launchers often bind ranks; tell yours "
         "not to.": any(len(node.cpus) == 1 for node in run.nodes),
         f"The run is unfinished: {len(run.remaining())} trials are missing.": run.remaining(),
+        "The rate does not apply to ping-pong, which sends as soon as it has its answer.": (
+            run.plan.settings.rate_mbps and "ping-pong" in run.plan.workloads
+        ),
         "One repeat gives no interval, so no difference can be clear.": run.plan.repeats == 1,
         f"{limited} of {len(results)} cells lost under 1% of an unlimited load on the link, so "
         "the load generator may have been their limit. Raise --streams.": limited,

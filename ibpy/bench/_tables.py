@@ -10,6 +10,7 @@ from ibpy.bench._plan import WORKLOADS
 from ibpy.bench._summary import Document
 
 _AXES = "layout", "strategy", "sender"
+_SETTINGS_IN_CSV = "size", "rate_mbps", "streams", "budget", "queue_depth"
 
 
 class Table(NamedTuple):
@@ -40,9 +41,11 @@ def heading(run: Document) -> str:
     devices = ", ".join(dict.fromkeys(f"{n['device']} on {n['host']}" for n in run["nodes"][:4]))
     pairs = f", {run['pairs']} pairs" if run["pairs"] > 1 else ""
     plan, settings = run["plan"], run["plan"]["settings"]
+    rate = f" at {settings['rate_mbps']:g} Mbit/s" if settings["rate_mbps"] else ""
     return (
         f"Fabric {run['fabric']}{' (emulated)' if run['emulated'] else ''}: {devices}{pairs}. "
-        f"{plan['repeats']} x {settings['seconds']:g} s a cell, {settings['size']}-byte datagrams."
+        f"{plan['repeats']} x {settings['seconds']:g} s a cell, "
+        f"{settings['size']}-byte datagrams{rate}."
     )
 
 
@@ -170,6 +173,9 @@ def comparison(compared: Document) -> Table:
         return f"{number(found['ratio'])} ({interval(found['interval'])}) {found['verdict']}"
 
     title = f"{compared['file']} over {compared['baseline']}"
+    if differing := compared["other_settings"].items():
+        unlike = ", ".join(f"{name} {new:g} against {old:g}" for name, (old, new) in differing)
+        title += f" (their settings differ: {unlike})"
     return Table(
         title if compared["cells"] else f"{title}: they have no cell in common",
         ["workload", "combination", "throughput", "median round trip", "CPU per packet"],
@@ -188,6 +194,8 @@ def to_csv(runs: Sequence[Document]) -> str:
     """A row for each cell of each run."""
     rows = [
         {"started": run["started"], "fabric": run["fabric"], "emulated": run["emulated"]}
+        | {"devices": " ".join(dict.fromkeys(node["device"] for node in run["nodes"]))}
+        | {name: run["plan"]["settings"][name] for name in _SETTINGS_IN_CSV}
         | dict(_columns(result))
         for run in runs
         for result in run["results"]

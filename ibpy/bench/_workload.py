@@ -52,7 +52,10 @@ def load_strategy(name: str) -> Strategy:
         raise InvalidArgument(f"cannot load the strategy {name}: {error}") from None
     if not (isinstance(kind, type) and issubclass(kind, Strategy)):
         raise InvalidArgument(f"{name} is not a subclass of ibpy.completion.Strategy")
-    return kind()
+    try:
+        return kind()
+    except TypeError as error:
+        raise InvalidArgument(f"the strategy {name} must need no arguments: {error}") from None
 
 
 def engine_options(setup: Setup) -> dict[str, Any]:

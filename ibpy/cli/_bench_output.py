@@ -13,8 +13,8 @@ from ibpy._errors import InvalidArgument
 from ibpy._text import printable
 from ibpy.bench import Run, _page, _tables, compare, document
 from ibpy.bench._plan import Cell
-from ibpy.bench._store import require_writable, write_whole
-from ibpy.bench._summary import FORMAT, Document
+from ibpy.bench._store import holds_results, require_writable, write_whole
+from ibpy.bench._summary import FORMAT, Document, other_settings
 from ibpy.cli._output import print_json, print_table
 
 LOG_EVERY = 10  # seconds between lines of progress where there is no terminal
@@ -64,6 +64,8 @@ class Outputs:
             require_writable(path)
             if path.resolve() in taken:
                 raise InvalidArgument(f"{path} is named twice; give each file a name of its own")
+            if holds_results(path):
+                raise InvalidArgument(f"{path} holds a saved run; name another file")
             taken.add(path.resolve())
         if self.report:
             _page.require_libraries()
@@ -73,7 +75,12 @@ class Outputs:
         documents = {name: document(run) for name, run in runs.items()}
         baseline, *others = runs
         comparisons = [
-            {"file": name, "baseline": baseline, "cells": compare(runs[baseline], runs[name])}
+            {
+                "file": name,
+                "baseline": baseline,
+                "other_settings": other_settings(runs[baseline], runs[name]),
+                "cells": compare(runs[baseline], runs[name]),
+            }
             for name in others
         ]
         try:

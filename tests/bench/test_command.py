@@ -85,3 +85,14 @@ def test_wrong_usage_is_refused_in_one_line(arguments, message, cli, tmp_path, m
     status, output, errors = cli("bench", "cq", *arguments.split())
     assert (status, output, errors.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [('{"name": "thesis"}', "not a result"), ('{"format": 99}', "newer"), ('{"form', "cut short")],
+)
+def test_a_file_that_does_not_load_is_not_overwritten(content, cause, cli, tmp_path):
+    file = tmp_path / "mine.json"
+    file.write_text(content)
+    status, _, errors = cli("bench", "cq", "--on=soft", f"--output={file}")
+    assert (status, cause in errors, file.read_text()) == (1, True, content)

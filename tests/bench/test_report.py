@@ -70,3 +70,29 @@ def test_a_run_with_little_in_it_can_still_be_drawn(report, tmp_path):
 def test_a_report_never_overwrites_its_input(report):
     assert "named twice" in report({"a.json": made_up_run()}, "--csv=a.json", status=2)
     assert bench.load("a.json").trials
+
+
+def test_a_comparison_names_the_settings_that_differ(report, tmp_path):
+    slow = made_up_run(settings=bench.Settings(rate_mbps=10), workloads=("udp", "ping-pong"))
+    text = report({"a.json": made_up_run(), "b.json": slow}, "--csv=cells.csv")
+    assert "b.json over a.json (their settings differ: rate_mbps 10 against 0)" in text
+    assert "datagrams at 10 Mbit/s" in text
+    assert text.count("The rate does not apply to ping-pong") == 1
+    with (tmp_path / "cells.csv").open(newline="") as file:
+        assert {float(row["rate_mbps"]) for row in csv.DictReader(file)} == {0, 10}
+
+
+def test_an_output_keeps_its_mode_and_never_replaces_a_saved_run(report, tmp_path):
+    runs, private = {"a.json": made_up_run()}, tmp_path / "private.csv"
+    private.touch(0o600)
+    report(runs, "--csv=private.csv")
+    assert (private.stat().st_mode & 0o777, private.read_text()[:8]) == (0o600, "started,")
+    bench.save(made_up_run(), "other.json")
+    assert "holds a saved run" in report(runs, "--csv=other.json", status=2)
+
+
+def test_a_comparison_is_not_mistaken_for_an_edited_run(report, tmp_path):
+    both = report({"a.json": made_up_run(), "b.json": made_up_run()}, "--json")
+    (tmp_path / "both.json").write_text(both)
+    with pytest.raises(bench.BenchError, match="it is a comparison"):
+        bench.load("both.json")
