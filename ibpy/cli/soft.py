@@ -143,7 +143,7 @@ def _inject(faults: Faults, wanted: dict[str, Any]) -> None:
     )
     after = wanted["after"]
     if impairments:
-        faults.impair(**impairments, seed=wanted["seed"], reliable=wanted["reliable"])
+        faults._add_impairments(impairments, wanted["seed"], wanted["reliable"])
     if (status := wanted["fail_send"]) is not None:
         faults.fail_completion(status, queue="send", after=after, qp_num=qp_num)
     if (status := wanted["fail_recv"]) is not None:

@@ -17,6 +17,7 @@ from typing import Any, Self
 from ibpy._errors import Timeout
 from ibpy._text import printable
 from ibpy.lab._errors import LabError
+from ibpy.lab._family import end_family
 
 CANNOT_RUN, NOT_FOUND = 126, 127
 SBIN = "/usr/local/sbin:/usr/sbin:/sbin"
@@ -142,7 +143,7 @@ def in_foreground(descriptor: int) -> bool:
 def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
     # At a terminal the command stays in our process group, so that job control works and Ctrl-C
     # reaches it directly. Elsewhere it gets its own, so that we can signal its children too.
-    interactive = in_foreground(job.stdin)
+    interactive = any(map(in_foreground, (job.stdin, job.stdout, job.stderr)))
     early: list[int] = []
     signals.relay = early.append
     try:
@@ -153,6 +154,7 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
             stdin=job.stdin,
             stdout=job.stdout,
             stderr=job.stderr,
+            close_fds=False,  # what our own caller passed down, as for `<(command)`
             start_new_session=not interactive,
             preexec_fn=_dying_with_parent(signal.SIGTERM),
         )
@@ -179,12 +181,10 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
         raise job.timed_out() from None
     finally:
         signals.ignore()
-        send(signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_SECONDS_TO_STOP)
-        if process.returncode is None:
+        end_family(process.pid, _SECONDS_TO_STOP, reaped=process.returncode is not None)
+        if process.poll() is None:
             send(signal.SIGKILL)
-            process.wait()
+        process.wait()
     return status if status >= 0 else 128 - status
 
 

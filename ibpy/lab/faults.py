@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno as _errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -61,16 +61,7 @@ class Faults:
             seed: with the same seed, the same packets of each open device suffer.
             reliable: RC packets suffer too, which RC then has to recover from.
         """
-        impairment = Impairment(
-            drop=_between("drop", drop, 1),
-            duplicate=_between("duplicate", duplicate, 1),
-            reorder=_between("reorder", reorder, 1),
-            delay_us=round(_between("delay", delay, _LONGEST_DELAY) * 1e6),
-            seed=in_range("seed", seed, 0, 2**64 - 1),
-            enabled=any((drop, duplicate, reorder, delay)),
-            reliable=reliable,
-        )
-        self._set_impairment(impairment)
+        self._set_impairment(_impairment(drop, duplicate, reorder, delay, seed, reliable))
         self._remember("impairment", partial(self._set_impairment, Impairment()))
 
     def fail_completion(
@@ -167,7 +158,25 @@ class Faults:
     def _change(self, setting: str, value: Any) -> None:
         before = getattr(self._port.settings(), setting)
         self._port.configure(**{setting: value})
-        self._remember(setting, partial(self._port.configure, **{setting: before}))
+        if getattr(self._port.settings(), setting) != before:  # else it is somebody else's to undo
+            self._remember(setting, partial(self._port.configure, **{setting: before}))
+
+    def _add_impairments(self, amounts: Mapping[str, float], seed: int, reliable: bool) -> None:
+        """Like `impair`, but the port's other impairments stay, also when these are undone."""
+
+        def merge(changes: Mapping[str, float], **qualifiers: Any) -> None:
+            with self._port._editing() as settings:
+                now = settings.impairment
+                kept: dict[str, Any] = {
+                    "drop": now.drop, "duplicate": now.duplicate, "reorder": now.reorder,
+                    "delay": now.delay_us / 1e6, "seed": now.seed, "reliable": bool(now.reliable),
+                }  # fmt: skip
+                merged = _impairment(**{**kept, **changes, **qualifiers})
+                merged.serial = now.serial + 1
+                settings.impairment = merged
+
+        merge(amounts, seed=seed, reliable=reliable)
+        self._remember("impairment", partial(merge, dict.fromkeys(amounts, 0)))
 
     def _remember(self, fault: object, undo: Callable[[], None]) -> None:
         """The first way back is kept, so that undoing does not pass through the later faults."""
@@ -188,6 +197,20 @@ class Faults:
             settings.failed = failed
             if failed:
                 settings.log_event(EventType.DEVICE_FATAL)
+
+
+def _impairment(
+    drop: float, duplicate: float, reorder: float, delay: float, seed: int, reliable: bool
+) -> Impairment:
+    return Impairment(
+        drop=_between("drop", drop, 1),
+        duplicate=_between("duplicate", duplicate, 1),
+        reorder=_between("reorder", reorder, 1),
+        delay_us=round(_between("delay", delay, _LONGEST_DELAY) * 1e6),
+        seed=in_range("seed", seed, 0, 2**64 - 1),
+        enabled=any((drop, duplicate, reorder, delay)),
+        reliable=reliable,
+    )
 
 
 def _between(name: str, value: float, highest: float) -> float:

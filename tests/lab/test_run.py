@@ -149,3 +149,20 @@ def test_wrong_usage_gets_one_line(arguments, message):
     (line,) = result.stderr.decode().splitlines()
     assert message in line
     assert (result.returncode, result.stdout) == (2, b"")
+
+
+@pytest.mark.parametrize("at_a_terminal", [False, True])
+def test_the_time_limit_ends_a_stubborn_child_of_an_obedient_command(
+    tmp_path, monkeypatch, at_a_terminal
+):
+    monkeypatch.setattr(_process, "_SECONDS_TO_STOP", 0.1)
+    monkeypatch.setattr(_process, "in_foreground", lambda _: at_a_terminal)
+    script = "(trap '' TERM; exec sleep 100) & echo $! > pid; wait"
+    with pytest.raises(Timeout):
+        Toy().run(["sh", "-c", script], cwd=tmp_path, timeout=1)
+    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())), 10)
+
+
+def test_the_command_inherits_what_the_shell_passed_down():
+    script = f"{sys.executable} -m ibpy lab run --on soft -- cat <(echo hello)"
+    assert subprocess.check_output(["bash", "-c", script]) == b"hello\n"

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import ibpy.cli
+from ibpy.lab.faults import Faults
 from tests.lab.soft.support import PATIENCE, event_types, python, running, wait_until
 
 WATCHER = """
@@ -88,3 +89,19 @@ def test_wrong_usage_gets_one_line_and_disturbs_nobody(ud, soft, arguments, stat
     assert (code, out, err.count("\n")) == (status, "", 1)
     assert message in err
     assert event_types(events) == []
+
+
+def test_a_timed_fault_leaves_the_others_in_place(ud, soft):
+    a, b = ud
+    b.expect()
+    soft("fault", "--drop", 1)
+    soft("fault", "--delay", 0.01, "--seconds", 0)
+    a.send(1)
+    assert json.loads(soft("counters", "--json")[1])["dropped_by_fault"] == 1
+
+
+def test_overlapping_outages_leave_the_port_up(fabric):
+    with Faults("soft1", fabric) as second, Faults("soft1", fabric) as first:
+        first.port_down()
+        second.port_down()
+    assert fabric.port("soft1").settings().active

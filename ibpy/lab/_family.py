@@ -1,0 +1,60 @@
+"""Ends a command together with everything that it started."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class _Process(NamedTuple):
+    pid: int
+    started: int
+    """With `pid`, this names one process for good."""
+    parent: int
+    group: int
+
+
+def end_family(leader: int, patience: float, *, reaped: bool) -> None:
+    """Ends `leader`, its process group and their descendants: by SIGKILL if SIGTERM will not do.
+
+    Once the leader is reaped, only its group can still be found.
+    """
+    family = _family(leader, reaped)
+    for number in signal.SIGTERM, signal.SIGKILL:
+        for pid, _ in family:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + patience
+        while family and time.monotonic() < deadline:
+            time.sleep(0.01)
+            family = _family(leader, reaped, family)
+
+
+def _family(
+    leader: int, reaped: bool, known: frozenset[tuple[int, int]] = frozenset()
+) -> frozenset[tuple[int, int]]:
+    """`known` keeps in view those who have lost their parent since the last look."""
+    living = list(_living())
+    members = {
+        p.pid
+        for p in living
+        if p.group == leader or (p.pid == leader and not reaped) or p[:2] in known
+    }
+    while children := {p.pid for p in living if p.parent in members} - members:
+        members |= children
+    return frozenset((p.pid, p.started) for p in living if p.pid in members)
+
+
+def _living() -> Iterator[_Process]:
+    if Path("/proc/self").resolve().name != str(os.getpid()):
+        return  # /proc belongs to another PID namespace, whose numbers are not ours
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has just ended
+            state, parent, group, *rest = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            if state != b"Z":
+                yield _Process(int(folder.name), int(rest[16]), int(parent), int(group))
