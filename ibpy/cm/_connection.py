@@ -116,7 +116,7 @@ class Connection:
         already it runs straight away. One that is set in `setup` also runs if the handshake fails.
         """
         check_callback("the callback", callback)
-        with self._monitor:
+        with self._monitor.lock:
             self._callbacks.append(callback)
             if self._ending is not None:
                 self._run_callbacks()
@@ -143,7 +143,7 @@ class Connection:
         """
         if self._pid != os.getpid():
             return
-        with self._monitor:
+        with self._monitor.lock:
             self._closed = True
             self._disconnect()
             self._owned.close()
@@ -170,7 +170,7 @@ class Connection:
         raise Timeout(f"the connection to {self._peer_name} is still up after {timeout:g} s")
 
     def _start(self, link: Link) -> None:
-        with self._monitor:
+        with self._monitor.lock:
             if self._closed:
                 raise ClosedError("the connection was closed while it was being made")
             self._tether = _Tether(self)
@@ -182,13 +182,13 @@ class Connection:
 
     def _abandon(self) -> None:
         """Callbacks run for this too, so that they can undo what `setup` did."""
-        with self._monitor:
+        with self._monitor.lock:
             self._closed = True
             self._end("the handshake failed")
             self.close()
 
     def _check_link(self) -> None:
-        with self._monitor:
+        with self._monitor.lock:
             if self._link and (reason := self._link.ended()):
                 self._drop_link()
                 spawn("disconnect", self._peer_left, reason)
@@ -200,13 +200,13 @@ class Connection:
                 # The goodbye takes another way than the acknowledgement of our last send, and may
                 # be first. Flushing now would report a delivered message as lost.
                 time.sleep(_GRACE_FOR_ACKS)
-        with self._monitor:
+        with self._monitor.lock:
             with suppress(Error):
                 self.qp.modify(QPState.ERR)
             self._end(reason)
 
     def _disconnect(self) -> None:
-        with self._monitor:
+        with self._monitor.lock:
             self._drop_link()
             self._end(_CLOSED_HERE)
 

@@ -201,7 +201,7 @@ class _Reception:
 
     def stop(self) -> None:
         if not self.closed:
-            with self.monitor:
+            with self.monitor.lock:
                 if not self._stopped:
                     self._stopped = True
                     self._stop.ring()
@@ -222,7 +222,7 @@ class _Reception:
             self.stop()
             self.doors.close()
             self._doors_shut.set()
-            with self.monitor:
+            with self.monitor.lock:
                 unclaimed, self._ready = self._ready, deque()
                 threads = list(self._handshakes.values())
             for conn in unclaimed:
@@ -257,18 +257,18 @@ class _Reception:
         return [door for door in doors if door.fileno() in ready]
 
     def _has_room(self) -> bool:
-        with self.monitor:
+        with self.monitor.lock:
             return len(self._handshakes) + len(self._ready) < self._backlog
 
     def _drop_longest_silent(self) -> None:
         too_early = time.monotonic() - _SILENCE_WHEN_FULL
-        with self.monitor:
+        with self.monitor.lock:
             for caller in self._handshakes:
                 if isinstance(caller, SocketCaller) and caller.hang_up_if_silent_since(too_early):
                     return
 
     def _start_handshake(self, caller: Caller) -> None:
-        with self.monitor:
+        with self.monitor.lock:
             try:
                 self._handshakes[caller] = spawn("handshake", self._shake_hands, caller)
             except RuntimeError:
@@ -286,7 +286,7 @@ class _Reception:
         except (Error, OSError) as error:
             self._report(caller, error)
         finally:
-            with self.monitor:
+            with self.monitor.lock:
                 if not self._stopped:  # or else `_run` has the list, and waits for this thread
                     del self._handshakes[caller]
                     self._room.ring()

@@ -14,6 +14,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import closing, contextmanager, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ibpy._errors import ClosedError, InvalidArgument, Timeout
@@ -214,30 +216,34 @@ class Asynchronous(Waiter):
 
 
 class Monitor:
-    """Lets threads and tasks wait for the same state. Change that state inside `with monitor:`."""
+    """Lets threads and tasks wait for the same state, which `lock` guards.
+
+    It has no `threading.Condition`: that is written in Python, so Ctrl-C can leave it locked.
+    """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._tasks: set[Callable[[], None]] = set()
-
-    def __enter__(self) -> None:
-        self._changed.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._changed.release()
+        self.lock = threading.RLock()
+        self._waiters: set[Callable[[], None]] = set()
 
     def notify(self) -> None:
-        self._changed.notify_all()
-        for wake in self._tasks:
+        for wake in self._waiters.copy():
             wake()
 
     def wait(self, take: Callable[[], T | None], timeout: float | None) -> T | None:
         """Returns the first result of `take` that is not None, or None after the timeout."""
         deadline = time.monotonic() + seconds(timeout)
-        with self:
-            while (taken := take()) is None and time.monotonic() < deadline:
-                self._changed.wait(_nap(until(deadline)))
-            return taken
+        changes: SimpleQueue[None] = SimpleQueue()
+        wake = partial(changes.put, None)
+        try:
+            while True:
+                with self.lock:
+                    if (taken := take()) is not None or time.monotonic() >= deadline:
+                        return taken
+                    self._waiters.add(wake)
+                with suppress(Empty):
+                    changes.get(timeout=_nap(until(deadline)))
+        finally:
+            self._waiters.discard(wake)
 
     async def wait_async(self, take: Callable[[], T | None], timeout: float | None) -> T | None:
         """As `wait`. Nothing is awaited after `take`, so a cancelled task loses nothing."""
@@ -245,15 +251,14 @@ class Monitor:
         wake, changed = _event_for_threads()
         try:
             while True:
-                with self:
+                with self.lock:
                     if (taken := take()) is not None or time.monotonic() >= deadline:
                         return taken
                     changed.clear()
-                    self._tasks.add(wake)
+                    self._waiters.add(wake)
                 await _wait_for(changed, until(deadline))
         finally:
-            with self:
-                self._tasks.discard(wake)
+            self._waiters.discard(wake)
 
 
 def _poller(fd: int, write: bool) -> select.poll:

@@ -3,11 +3,14 @@
 import dataclasses
 import errno
 import gc
+import itertools
 import os
 import queue
 import signal
+import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -389,3 +392,23 @@ def test_a_port_in_use_is_named(net):
     with pytest.raises(ibpy.VerbsError, match=f"cannot listen on {host}:{port}") as caught:
         dataclasses.replace(net, provider="auto").listen(port)
     assert caught.value.errno == errno.EADDRINUSE
+
+
+def test_ctrl_c_at_any_moment_of_accept_leaves_the_listener_working(net):
+    listener = net.listen()
+    for moment in range(1, 60):
+        steps = itertools.count(moment - 1, -1)
+
+        def interrupt(frame, event, _, steps=steps):
+            """Python looks for signals as a function begins, and as a call into C returns."""
+            if event in ("call", "c_return") and not next(steps):
+                raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt, ibpy.Timeout):
+            sys.setprofile(interrupt)
+            try:
+                listener.accept(timeout=0.001)
+            finally:
+                sys.setprofile(None)
+    client, server = net.connect(listener), net.accept(listener)
+    assert carries(client, server)
