@@ -33,6 +33,7 @@ class Evidence:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._counters = counters(device)
+        self.excused: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._left_open: list[weakref.ref[Resource]] = []
 
     def describe(self) -> Iterator[str]:
@@ -53,7 +54,8 @@ class Evidence:
 
     def note_open_objects(self) -> None:
         """Call this before the device closes them."""
-        self._left_open = [weakref.ref(each) for each in _open_objects(self._device)]
+        left_open = (each for each in _open_objects(self._device) if each not in self.excused)
+        self._left_open = list(map(weakref.ref, left_open))
 
     def leaks(self) -> list[str]:
         """Those of them that something still refers to. Dropping an object is not a leak."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -14,6 +14,7 @@ from ibpy.testing._evidence import EVIDENCE, Evidence
 from ibpy.testing._needs import skip_unless
 from ibpy.testing._pairs import Pair, pair_on
 from ibpy.testing._selection import is_embedded, peer_of, selection
+from ibpy.testing._summary import DEVICE_PROPERTY
 
 if TYPE_CHECKING:
     from ibpy.ipoib._pair import Node
@@ -40,6 +41,10 @@ def rdma_device_name(request: pytest.FixtureRequest) -> Iterator[str]:
 def rdma_device(request: pytest.FixtureRequest, rdma_device_name: str) -> Iterator[Device]:
     """An open device, which is also the one that `ibpy.open()` gives during the test."""
     with ibpy.open(rdma_device_name) as device, pytest.MonkeyPatch.context() as patch:
+        if (DEVICE_PROPERTY, rdma_device_name) not in request.node.user_properties:
+            request.node.user_properties.append(
+                (DEVICE_PROPERTY, rdma_device_name)
+            )  # asked for late
         for marker in request.node.iter_markers("rdma"):
             skip_unless(device, marker.args)
         patch.setenv("IBPY_DEVICE", rdma_device_name)
@@ -62,18 +67,31 @@ def _far_device(request: pytest.FixtureRequest, rdma_device: Device) -> Iterator
 
 
 @pytest.fixture
-def rc_pair(rdma_device: Device, _far_device: Device) -> Iterator[Pair]:
+def rc_pair(
+    request: pytest.FixtureRequest, rdma_device: Device, _far_device: Device
+) -> Iterator[Pair]:
     """Two connected RC ends, each with `.qp`, `.pd`, `.send_cq` and `.recv_cq`."""
-    with pair_on(rdma_device, _far_device, ibpy.QPType.RC) as pair:
-        yield pair
+    yield from _lend(request, pair_on(rdma_device, _far_device, ibpy.QPType.RC))
 
 
 @pytest.fixture
-def ud_pair(rdma_device: Device, _far_device: Device) -> Iterator[Pair]:
+def ud_pair(
+    request: pytest.FixtureRequest, rdma_device: Device, _far_device: Device
+) -> Iterator[Pair]:
     """Two UD ends. Send with `a.qp.post_send(data, to=b.endpoint)`."""
     skip_unless(rdma_device, ["ud"])
-    with pair_on(rdma_device, _far_device, ibpy.QPType.UD) as pair:
+    yield from _lend(request, pair_on(rdma_device, _far_device, ibpy.QPType.UD))
+
+
+def _lend(request: pytest.FixtureRequest, making: AbstractContextManager[Pair]) -> Iterator[Pair]:
+    """What a pair is made of is not the test's to close, so keeping it is no leak."""
+    with making as pair:
+        for end in pair:
+            cqs = end.send_cq, end.recv_cq
+            request.node.stash[EVIDENCE].excused.update([end.pd, *cqs, *(c.channel for c in cqs)])
         yield pair
+    for end in pair:
+        end.pd._bounce.clear()
 
 
 @pytest.fixture

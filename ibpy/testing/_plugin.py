@@ -6,9 +6,7 @@ from collections.abc import Generator, Sequence
 
 import pytest
 
-import ibpy
 from ibpy.testing._evidence import EVIDENCE, LeakWarning
-from ibpy.testing._needs import skip_unless
 from ibpy.testing._selection import selection
 from ibpy.testing._summary import DEVICE_PROPERTY, Summary
 
@@ -62,18 +60,24 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker("rdma") and _PARAMETER not in metafunc.fixturenames:
+        metafunc.fixturenames.append(_PARAMETER)
     if _PARAMETER in metafunc.fixturenames:
         devices = selection(metafunc.config).devices
         metafunc.parametrize(_PARAMETER, devices, indirect=True, scope="session")
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    """Marks what uses a fixture of ours, so that `-m rdma` selects every RDMA test."""
-    if device := _device_of(item):
+    """A fixture of ours brings the marker, for `-m rdma`, and the marker brings the device."""
+    fixtures: list[str] = getattr(item, "fixturenames", [])
+    if item.get_closest_marker("rdma"):
+        fixtures += [name for name in (_PARAMETER, "rdma_device") if name not in fixtures]
+    elif _PARAMETER in fixtures:
         item.add_marker("rdma")
-        item.user_properties.append((DEVICE_PROPERTY, device))
-    elif item.get_closest_marker("rdma"):
-        item.user_properties.append((DEVICE_PROPERTY, selection(item.config).devices[0]))
+    else:
+        return
+    device = _device_of(item) or selection(item.config).devices[0]  # a TestCase has no parameters
+    item.user_properties.append((DEVICE_PROPERTY, device))
 
 
 @pytest.hookimpl(trylast=True)
@@ -94,14 +98,6 @@ def pytest_report_collectionfinish(
     if any(item.get_closest_marker("rdma") for item in items):
         return selection(config).describe()
     return []
-
-
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    """Checks the needs of a marked test that does not use `rdma_device`, which would do so."""
-    needs = [need for marker in item.iter_markers("rdma") for need in marker.args]
-    if needs and "rdma_device" not in getattr(item, "fixturenames", ()):
-        with ibpy.open(str(dict(item.user_properties)[DEVICE_PROPERTY])) as device:
-            skip_unless(device, needs)
 
 
 @pytest.hookimpl(wrapper=True)

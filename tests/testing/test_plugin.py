@@ -212,3 +212,28 @@ def test_the_examples_of_the_manual_pass(run, pytestconfig):
     example = pytestconfig.rootpath / "examples/test_hello.py"
     result = run("\n".join(blocks), "--rdma-device=soft0", "test_it.py", example)
     result.assert_outcomes(passed=3, skipped=1)
+
+
+def test_the_marker_alone_runs_a_test_on_each_device(run):
+    source = """
+        import ibpy, pytest
+        @pytest.mark.rdma("ud")
+        def test_it(request):
+            with ibpy.open() as device:
+                assert device.name in request.node.name
+    """
+    run(source, "--rdma-device=soft0", "--rdma-device=soft1").assert_outcomes(passed=2)
+
+
+def test_a_test_case_and_a_late_request_are_counted_and_may_keep_the_pair(run):
+    source = """
+        import pytest, unittest
+        class TestIt(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def pair(self, rc_pair): self.a, self.b = rc_pair
+            def test_it(self): self.a.qp.post_send(bytes(1000))
+        def test_late(request): request.getfixturevalue("ud_pair")
+    """
+    result = run(source, "--rdma-device=soft0", "-W", "error::ibpy.testing.LeakWarning")
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["soft0: 2 ran*"])
