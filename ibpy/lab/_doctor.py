@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ Level = Literal["ok", "warning", "problem"]
 _ENOUGH_LOCKED_MEMORY = 64 << 20
 _TRANSFER_SIZE = 16384
 _TRANSFER_TIMEOUT = 10
+_SA_TIMEOUT = 3
 _CAP_NET_ADMIN, _CAP_IPC_LOCK = 12, 14
 _TUN = Path("/dev/net/tun")
 _KERNEL_DEVICES = Path("/sys/class/infiniband")
@@ -108,9 +110,21 @@ def _umad() -> Iterator[Finding]:
             cause, _, fix = refusal.partition("; ")
             yield Finding(f"umad {port}", "warning", cause, fix)
         else:
-            yield Finding(f"umad {port}", "ok", "the subnet administrator can be asked")
+            yield _subnet_administrator(port)
     if not ports:
         yield Finding("umad", "ok", "libibumad is there, and no InfiniBand port needs it")
+
+
+def _subnet_administrator(port: str) -> Finding:
+    from ibpy.sa import ClassPortInfo, SAClient
+
+    try:
+        with SAClient(port, timeout=_SA_TIMEOUT) as client:
+            client.get(ClassPortInfo)
+    except Error as error:
+        fix = "start a subnet manager, such as opensm"
+        return _from_error(f"umad {port}", "warning", error, fix)
+    return Finding(f"umad {port}", "ok", "the subnet administrator answers")
 
 
 def _memlock() -> Finding:
@@ -176,7 +190,12 @@ def _gid(check: str, device: Device, link_layer: LinkLayer) -> Finding:
 
 def _transfer(check: str, device: Device) -> Finding:
     data = os.urandom(_TRANSFER_SIZE)
-    with connected(own_queues(device, 4), own_queues(device, 4)) as (a, b):
+    with (
+        warnings.catch_warnings(
+            action="ignore", category=RuntimeWarning
+        ),  # a silent SA has its line
+        connected(own_queues(device, 4), own_queues(device, 4)) as (a, b),
+    ):
         inbox, copy = (
             b.pd.alloc(len(data), Access.LOCAL_WRITE | Access.REMOTE_READ),
             a.pd.alloc(len(data)),

@@ -7,6 +7,7 @@ are counted here, among the clients of this process. A new SM knows no members, 
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol, TypeVar
 
-from ibpy._errors import ClosedError, Error, InvalidArgument
+from ibpy._errors import ClosedError, Error, InvalidArgument, Timeout
 from ibpy._text import quoted
 from ibpy.mad import Method
-from ibpy.mad._futures import Steps, drive, settle, settled
+from ibpy.mad._futures import Steps, drive_into, settle, settled
 from ibpy.sa import _messages
 from ibpy.sa._errors import INVALID_REQUEST, SAError
 from ibpy.sa._paths import not_a_member, partition
@@ -149,10 +150,10 @@ class Memberships:
         self._renew_later(RENEWAL_INTERVAL, self._renew_regularly)
 
     def join(self, join: Join, deadline: float, holder: Holder) -> Future[Group]:
-        return self._in_turn(join.mgid, self._join(join, deadline, holder))
+        return self._in_turn(join.mgid, self._join(join, deadline, holder), deadline)
 
     def leave(self, group: Group, notify: bool, deadline: float, holder: Holder) -> Future[None]:
-        return self._in_turn(group.mgid, self._leave(group, notify, deadline, holder))
+        return self._in_turn(group.mgid, self._leave(group, notify, deadline, holder), deadline)
 
     def forget(self, holder: Holder) -> None:
         with self._lock:
@@ -165,7 +166,7 @@ class Memberships:
         for membership in memberships:
             self._renew(membership, pause=1.0)
 
-    def _in_turn(self, mgid: Gid, steps: Steps[T]) -> Future[T]:
+    def _in_turn(self, mgid: Gid, steps: Steps[T], deadline: float = math.inf) -> Future[T]:
         """One group's operations run in order, or a retried leave could undo a later join."""
         finished: Future[None] = Future()
         with self._lock:
@@ -174,6 +175,8 @@ class Memberships:
         def queued() -> Steps[T]:
             try:
                 yield previous
+                if result.done():  # its time ran out in the queue
+                    raise Timeout
                 return (yield from steps)
             finally:
                 with self._lock:
@@ -181,7 +184,16 @@ class Memberships:
                         del self._latest[mgid]
                 settle(finished, None)
 
-        return drive(queued())
+        def give_up() -> None:
+            if not previous.done():
+                why = f"an earlier request about group {mgid} is still waiting for the SA"
+                settle(result, Timeout(f"time is up: {why}"))
+
+        result: Future[T] = Future()
+        drive_into(result, queued())
+        if not previous.done() and deadline < math.inf:
+            self._session.driver.call_at(deadline, give_up)
+        return result
 
     def _send_join(self, join: Join, deadline: float, holder: Holder | None) -> Steps[Group]:
         status = yield from self._session.ready(lambda status: bool(partition(status, join.pkey)))

@@ -27,6 +27,7 @@ _SELECTABLE: dict[str, tuple[str, Mapping[int, float]]] = {
     "rate_gbps": ("rate", GBPS_BY_CODE),
     "packet_lifetime": ("packet_lifetime", {code: code for code in range(64)}),
 }
+_SIXTEEN_DIGITS = re.compile(r"0[0-9a-f]{15}|(?=.*[a-f])[0-9a-f]{16}", re.IGNORECASE)
 _SELECTOR = re.compile(r"([<>]=?|==?|)\s*(\d{1,6}(?:\.\d{1,6})?)", re.ASCII)
 
 # A request up to the end of its record is one big integer, in which the mask precedes the record.
@@ -72,7 +73,7 @@ class PathQuery:
                 continue
             if largest := _LARGEST.get(name):
                 is_fit = type(value) is int and 0 <= value <= largest
-                components[name] = value if is_fit else parse_int(name, value, 0, largest)
+                components[name] = value if is_fit else _number(name, value, largest)
             elif name in _SELECTABLE:
                 components |= _selection(name, value)
             else:
@@ -118,6 +119,13 @@ def service_id(port: int, protocol: Literal["tcp", "udp"] = "tcp") -> int:
     if protocol not in _PORT_SPACES:
         raise InvalidArgument(f'protocol must be "tcp" or "udp", not {quoted(protocol)}')
     return _PORT_SPACES[protocol] << 16 | in_range("port", port, 0, 0xFFFF)
+
+
+def _number(name: str, value: Any, largest: int) -> int:
+    """A service ID is often written as a GUID is: 16 hex digits, without 0x."""
+    if name == "service_id" and isinstance(value, str) and _SIXTEEN_DIGITS.fullmatch(value.strip()):
+        return int(value, 16)
+    return parse_int(name, value, 0, largest)
 
 
 def _selection(name: str, wish: object) -> dict[str, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 
 from ibpy._errors import Timeout, VerbsError
 from ibpy.sa._client import SAClient
@@ -12,8 +13,11 @@ from ibpy.verbs._identifiers import Gid
 from ibpy.verbs._path import Path
 
 TIMEOUT = 5.0
+BRIEF_TIMEOUT, BRIEF_FOR = 0.25, 30.0
+"""After the SA was silent for a whole timeout, so that not every new queue pair waits as long."""
 
 _clients: dict[str, SAClient] = {}
+_brief_until: dict[tuple[str, int], float] = {}
 _lock = threading.Lock()
 _log = logging.getLogger("ibpy.sa")
 
@@ -31,11 +35,17 @@ def shared_client(device: str, port: int) -> SAClient:
 
 def resolve(device: str, port: int, sgid: Gid, dgid: Gid, pkey: int) -> Path | None:
     """None means that no SA answered. Its answer that there is no path is raised."""
+    is_brief = time.monotonic() < _brief_until.get((device, port), 0)
+    timeout = BRIEF_TIMEOUT if is_brief else TIMEOUT
     try:
-        return shared_client(device, port).path(dgid, sgid=sgid, pkey=pkey)
+        path = shared_client(device, port).path(dgid, sgid=sgid, pkey=pkey, timeout=timeout)
     except (Timeout, VerbsError) as error:
         _log.info("no SA answered for %s:%d: %s", device, port, error)
+        if not is_brief:
+            _brief_until[device, port] = time.monotonic() + BRIEF_FOR
         return None
+    _brief_until.pop((device, port), None)
+    return path
 
 
 def _start_afresh() -> None:

@@ -7,6 +7,7 @@ import ibpy
 from ibpy.lab import _doctor
 from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
+from ibpy.mad import MemoryNetwork
 
 
 @pytest.fixture
@@ -75,3 +76,12 @@ def test_a_cramped_machine_gets_warnings(doctor, monkeypatch, tmp_path):
     assert "64 KiB" in findings["memlock"]["detail"]
     assert "modprobe tun" in findings["TUN"]["fix"]
     assert "ibverbs-providers" in findings["mlx5_0"]["fix"]
+
+
+def test_a_silent_subnet_administrator_is_a_warning(monkeypatch):
+    monkeypatch.setattr(_doctor, "_SA_TIMEOUT", 0.05)
+    network = MemoryNetwork()
+    network.sm_lid = 1
+    with network.attach(2) as port:
+        finding = _doctor._subnet_administrator(port)
+    assert (finding.level, "did not answer" in finding.detail) == ("warning", True)

@@ -361,3 +361,29 @@ def test_the_resolver_replaces_a_client_whose_port_has_failed(network, fake, mon
         ports[-1]._driver.close()
     _resolver._clients.popitem()[1].close()
     assert len(ports) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("0000000001061388", 0x1061388), ("1000000000000ABC", 0x1000000000000ABC), ("5000", 5000)],
+)
+def test_the_spellings_of_a_service_id(sa, fake, text, value):
+    sa.path(7, service_id=text)
+    assert last_query(fake).service_id == value
+
+
+def test_the_resolver_waits_only_briefly_for_an_sa_that_was_silent(sa, fake, monkeypatch):
+    timeouts, path = [], sa.path
+
+    def brief_path(dest, timeout, **options):
+        timeouts.append(timeout)
+        return path(dest, timeout=0.05 if fake.trick(None) else 60, **options)
+
+    monkeypatch.setattr(sa, "path", brief_path)
+    monkeypatch.setattr(_resolver, "shared_client", lambda *_: sa)
+    monkeypatch.setattr(_resolver, "_brief_until", {})
+    for answer in SILENCE, SILENCE, None, None:
+        fake.trick = lambda request, answer=answer: answer
+        _resolver.resolve("memory", 2, gid_of(2), gid_of(7), 0xFFFF)
+    full, brief = _resolver.TIMEOUT, _resolver.BRIEF_TIMEOUT
+    assert timeouts == [full, brief, brief, full]

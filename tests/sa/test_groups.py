@@ -129,3 +129,12 @@ def test_bad_arguments_are_named(sa):
         sa.join(MGID, state=3)
     with pytest.raises(ibpy.InvalidArgument, match="the Group that join returned"):
         sa.leave(MGID)
+
+
+def test_a_join_that_is_queued_behind_another_keeps_its_timeout(sa, fake):
+    fake.trick = lambda request: SILENCE
+    first = sa.submit_join(MGID, timeout=60)
+    with pytest.raises(ibpy.Timeout, match="an earlier request"):
+        sa.join(MGID, timeout=0.05)
+    fake.trick = lambda request: None
+    assert first.result(60).mgid == MGID
