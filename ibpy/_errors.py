@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from ibpy.verbs._ring import Completion
@@ -59,3 +59,7 @@ class CompletionError(Error):
     def __init__(self, message: str, completions: Sequence[Completion] = ()) -> None:
         super().__init__(message)
         self.completions = list(completions)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        """Only the message crosses to another process."""
+        return type(self), self.args

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ibpy.verbs import _ring
-from ibpy.verbs._buffers import view_of
+from ibpy.verbs._buffers import require_plain_data, view_of
 from ibpy.verbs._enums import Access
 from ibpy.verbs._memory import MemoryRegion, allocate
 from ibpy.verbs._shim import ffi, lib
@@ -34,6 +34,7 @@ class BouncePool:
     def copy(self, pd: ProtectionDomain, buffer: Buffer) -> _ring.Region:
         """A region that holds a copy of `buffer`, and comes back here when it is dropped."""
         with view_of(buffer) as source:
+            require_plain_data(source)
             length = source.nbytes
             region = self._take(pd, length)
             loan = _Loan(self, region, length)
@@ -56,6 +57,7 @@ class BouncePool:
 
     def clear(self) -> None:
         self._idle.clear()
+        self._idle_bytes = 0
 
     def _take(self, pd: ProtectionDomain, length: int) -> MemoryRegion:
         if length > MOST_IDLE_BYTES:

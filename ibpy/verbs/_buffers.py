@@ -46,13 +46,17 @@ def view_of(buffer: Buffer) -> memoryview:
         ) from None
 
 
+def require_plain_data(view: memoryview) -> None:
+    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
+        raise InvalidArgument(
+            "the buffer holds pointers to Python objects; use an array of plain numbers"
+        )
+
+
 def flat_bytes(buffer: Buffer) -> memoryview:
     """The buffer's own memory as bytes. While the view lives, the buffer cannot be resized."""
     with view_of(buffer) as view:
-        if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
-            raise InvalidArgument(
-                "the buffer holds pointers to Python objects; use an array of plain numbers"
-            )
+        require_plain_data(view)
         if not view.nbytes:
             raise InvalidArgument("an empty buffer cannot be registered; it needs 1 byte or more")
         if view.c_contiguous:

@@ -10,6 +10,7 @@ from ibpy._errors import InvalidArgument, StateError
 from ibpy._text import in_range
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import Access, Feature, QPState, QPType, Transport
+from ibpy.verbs._identifiers import same_partition
 from ibpy.verbs._path import Path, mtu_code
 from ibpy.verbs._qp_attributes import Changes
 from ibpy.verbs._resource import expect
@@ -54,8 +55,13 @@ def choose_path(
     info = port.require_active()
     if path is None:
         source = source_for(port, info, peer.gid, gid_index).gid
-        path = path_to(port, info, source, peer, pkey or pkey_for(port, peer))
+        path = path_to(port, info, source, peer, pkey or pkey_for(port, peer), warn=sl is None)
     expect("path", path, Path)
+    if pkey and not same_partition(pkey, path.pkey):
+        raise InvalidArgument(
+            f"the QP was made for partition {pkey:#06x}, but the path is in {path.pkey:#06x}; "
+            "ask for the path with the same pkey="
+        )
     if path.sgid is None:
         path = replace(path, sgid=source_for(port, info, path.dgid, gid_index).gid)
     most = min(info.active_mtu, peer.mtu)
@@ -64,6 +70,17 @@ def choose_path(
             f"mtu is {mtu}, but {port} has {info.active_mtu} and {peer} has {peer.mtu}"
         )
     return with_overrides(replace(path, mtu=mtu or min(path.mtu, most)), sl, traffic_class)
+
+
+def require_one_partition(qp: QueuePair, path: Path, peer: Endpoint) -> None:
+    """A datagram has its QP's P_Key whatever the path says, and would vanish without a word."""
+    own = qp._port._pkey_at(qp._query().pkey_index)
+    for other in path.pkey, peer.pkey:
+        if not same_partition(own, other):
+            raise InvalidArgument(
+                f"{qp} is in partition {own:#06x}, and cannot send to {other:#06x}; "
+                "give both QPs the same create_qp(pkey=)"
+            )
 
 
 def require_unconnected(qp: QueuePair) -> None:

@@ -15,6 +15,7 @@ from ibpy.verbs import _connect, _qp_attributes, _ring
 from ibpy.verbs._ah import AddressHandle
 from ibpy.verbs._batches import receive_batch, send_batch
 from ibpy.verbs._cq import CompletionQueue
+from ibpy.verbs._destinations import Destinations
 from ibpy.verbs._endpoint import Endpoint, qp_type_of
 from ibpy.verbs._enums import Access, Feature, Opcode, QPState, QPType, Transport
 from ibpy.verbs._failures import call, error_code
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from ibpy.verbs._buffers import Buffer, Local
     from ibpy.verbs._pd import ProtectionDomain
 
-MOST_CACHED_DESTINATIONS = 1024
 
 # In SQD a send waits; in SQE and ERR it is flushed, which tells the caller more than a refusal.
 _TAKES_SENDS = {QPState.RTS, QPState.SQD, QPState.SQE, QPState.ERR}
@@ -90,7 +90,7 @@ class QueuePair(Resource, _ring.QueuePair):
         self._psn = _random_psn()
         self._lock = threading.RLock()
         self._groups: set[tuple[Gid, int]] = set()
-        self._destinations: dict[Endpoint | None, Destination] = {}
+        self._destinations = Destinations()
         with self._creating(device, pd, send_cq, recv_cq, *filter(None, [srq])):
             native = make_qp(self, shape)
             self.qp_num = native.qp_num
@@ -156,19 +156,20 @@ class QueuePair(Resource, _ring.QueuePair):
         with self._hold(), self._lock:
             if self.type != QPType.UD:
                 _connect.require_unconnected(self)
-            if gid_index is not None:
-                self._gid_index = self._port.select_gid(index=gid_index).index
-            path = self._path_to(endpoint, path=path, sl=sl, mtu=mtu, traffic_class=traffic_class)
-            if self.type == QPType.UD:
-                self._destinations[None] = self._reach(path, endpoint)
-                self.path = path
-                return
             retries = _connect.Retries(
                 ack_timeout, retry_count, rnr_retry, min_rnr_timer, max_rd_atomic
             )
-            to_rtr, to_rts = _connect.steps(self._port, self._psn, endpoint, path, retries)
-            self.modify(QPState.RTR, **to_rtr)
-            self.modify(QPState.RTS, **to_rts)
+            usual_gid_index = self._gid_index
+            try:
+                if gid_index is not None:
+                    self._gid_index = self._port.select_gid(index=gid_index).index
+                path = self._path_to(
+                    endpoint, path=path, sl=sl, mtu=mtu, traffic_class=traffic_class
+                )
+                self._connect_along(path, endpoint, retries)
+            except BaseException:
+                self._gid_index = usual_gid_index
+                raise
 
     def modify(self, state: QPState | None = None, **changes: Unpack[Changes]) -> None:
         """Changes state and attributes, as `ibv_modify_qp` does, with the mask worked out.
@@ -271,15 +272,12 @@ class QueuePair(Resource, _ring.QueuePair):
             raise InvalidArgument(f"{self} sends only to its peer; to= is for UD")
         if to is not None and not isinstance(to, Endpoint):
             raise TypeError(f"to must be an Endpoint or ah.to(qp_num, qkey), not {quoted(to)}")
-        if (known := self._destinations.get(to)) is not None:
+        if known := self._destinations.default if to is None else self._destinations.get(to):
             return known
         if to is None:
             raise InvalidArgument(f"a send on {self} needs to=, or a connect() before it")
         with self._hold(), self._lock:
-            destination = self._destinations[to] = self._reach(self._path_to(to), to)
-            if len(self._destinations) > MOST_CACHED_DESTINATIONS:
-                del self._destinations[next(key for key in self._destinations if key)]
-        return destination
+            return self._destinations.renew(to, self._path_to(to), self._reach)
 
     def sender_of(self, received: Completion, piece: Piece | MemoryRegion) -> Destination:
         """Where to answer a datagram that arrived in `piece`. Keep it for further answers."""
@@ -357,7 +355,16 @@ class QueuePair(Resource, _ring.QueuePair):
         port, gid_index = self._port, self._gid_index
         return _connect.choose_path(port, peer, pkey=self._pkey, gid_index=gid_index, **choices)
 
+    def _connect_along(self, path: Path, peer: Endpoint, retries: _connect.Retries) -> None:
+        if self.type == QPType.UD:
+            self._destinations.default, self.path = self._reach(path, peer), path
+            return
+        to_rtr, to_rts = _connect.steps(self._port, self._psn, peer, path, retries)
+        self.modify(QPState.RTR, **to_rtr)
+        self.modify(QPState.RTS, **to_rts)
+
     def _reach(self, path: Path, peer: Endpoint) -> Destination:
+        _connect.require_one_partition(self, path, peer)
         return AddressHandle(self.pd, path, self._gid_index).to(peer.qp_num, peer.qkey)
 
     def _require_own_receives(self) -> None:

@@ -46,14 +46,17 @@ def pkey_for(port: Port, peer: Endpoint) -> int:
     return port._pkey_at(0) if same_partition(peer.pkey, DEFAULT_PKEY) else peer.pkey
 
 
-def path_to(port: Port, info: PortInfo, source: Gid, peer: Endpoint, pkey: int) -> Path:
+def path_to(
+    port: Port, info: PortInfo, source: Gid, peer: Endpoint, pkey: int, *, warn: bool = True
+) -> Path:
     """The SA's path on InfiniBand, and otherwise one made from what the two ports say."""
     port.pkey_index(pkey)  # an absent partition fails here, with the table, and not at the SA
     if info.link_layer == LinkLayer.INFINIBAND:
         resolve = _hooks.path_resolver
         if resolve and (path := resolve(port.device.name, port.number, source, peer.gid, pkey)):
             return path
-        _warn_no_sa(port)
+        if warn:
+            _warn_no_sa(port)
     return Path(
         dgid=peer.gid,
         sgid=source,

@@ -175,11 +175,12 @@ static bool lend_inline(QueuePair *qp, Request *request, PyObject *data, Py_buff
 {
     if (is_registered(data) || !PyObject_CheckBuffer(data))
         return false;
-    if (PyObject_GetBuffer(data, lent, PyBUF_SIMPLE)) {
+    if (PyObject_GetBuffer(data, lent, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {
         PyErr_Clear(); /* not contiguous, so it has to be copied anyway */
         return false;
     }
-    if (!qp->max_inline || lent->len > qp->max_inline) {
+    bool may_hold_objects = lent->format && strchr(lent->format, 'O'); /* the copy looks closer */
+    if (!qp->max_inline || lent->len > qp->max_inline || may_hold_objects) {
         PyBuffer_Release(lent);
         return false;
     }

@@ -10,7 +10,7 @@ import ibpy
 from ibpy import Gid, GidEntry, GidType, QPType, _hooks
 from ibpy.lab._loopback import own_queues
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.verbs import _routing
+from ibpy.verbs import _destinations, _routing
 from ibpy.verbs._port import Port
 from tests.links import deliver, pattern
 
@@ -195,3 +195,46 @@ def test_a_port_that_is_down_fails_at_once_and_works_again_when_up(fabric, sa):
         assert events.get(30) == ibpy.Event(ibpy.EventType.PORT_ACTIVE, port=1)
     join(a, b)
     assert deliver(a, b) == b"ping"
+
+
+def test_a_partition_is_never_crossed_in_silence(fabric, sa):
+    device, _ = fabric({"pkeys": [0xFFFF, 0x8010]})
+    pd, cq = device.alloc_pd(), device.create_cq(64)
+    usual, tenant, reliable = (
+        pd.create_qp(kind, send_cq=cq, recv_cq=cq, pkey=pkey)
+        for kind, pkey in ((QPType.UD, None), (QPType.UD, 0x8010), (QPType.RC, 0x8010))
+    )
+    for sender, receiver in (usual, tenant), (tenant, usual):
+        with pytest.raises(ibpy.InvalidArgument, match="same create_qp.pkey="):
+            sender.post_send(b"lost", to=receiver.endpoint)
+    with pytest.raises(ibpy.InvalidArgument, match="made for partition 0x8010"):
+        reliable.connect(reliable.endpoint, path=usual.destination(usual.endpoint).ah.path)
+
+
+def test_a_datagram_follows_a_new_path_and_keeps_it_while_the_sa_is_silent(fabric, sa, monkeypatch):
+    monkeypatch.setattr(_destinations, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(_routing, "_warn_no_sa", lambda port: None)
+    left, _ = fabric()
+    qp, seen = new_qp(left, QPType.UD), []
+    for sa.answer in {"sl": 3}, {"sl": 3}, {"sl": 7}, None:
+        seen.append(qp.destination(qp.endpoint))
+    assert [destination.ah.path.sl for destination in seen] == [3, 3, 7, 7]
+    assert seen[0] is seen[1]
+
+
+def test_a_given_sl_needs_no_warning_about_the_sa(fabric, sa, monkeypatch):
+    monkeypatch.setattr(_routing, "_ports_without_sa", set())
+    sa.answer, (left, _) = None, fabric()
+    qp = new_qp(left)
+    with warnings.catch_warnings(action="error"):
+        qp.connect(qp.endpoint, sl=1)
+    assert qp.path.sl == 1
+
+
+def test_a_refused_connect_forgets_its_gid_index():
+    with ibpy.open("soft0") as device:
+        qp = new_qp(device)
+        before = qp.endpoint
+        with pytest.raises(ibpy.StateError):
+            qp.connect(before, gid_index=0)
+        assert qp.endpoint == before

@@ -54,6 +54,13 @@ def test_numpy_arrays_of_any_layout_count_in_bytes(soft_pd):
         soft_pd.register(np.array([object()]))
 
 
+@pytest.mark.parametrize("count", [1, 1000], ids=["inline", "copied"])
+def test_pointers_to_objects_are_not_sent_either(rc_pair, count):
+    np = pytest.importorskip("numpy")
+    with pytest.raises(ibpy.InvalidArgument, match="pointers to Python objects"):
+        rc_pair.a.qp.post_send(np.array([object()] * count))
+
+
 def test_what_is_no_buffer_is_refused_with_advice(soft_pd):
     class Tensor:
         def numpy(self): ...

@@ -136,3 +136,9 @@ def test_damaged_bytes_unpack_faithfully_or_not_at_all(value, place, noise):
     except ibpy.InvalidArgument:
         return
     assert unpacked.pack() == data
+
+
+def test_a_completion_error_crosses_to_another_process(ud_pair):
+    ud_pair.a.qp.post_send(b"x", to=ud_pair.b.endpoint)
+    error = ibpy.CompletionError("it failed", ud_pair.a.send_cq.wait(timeout=60))
+    assert repr(pickle.loads(pickle.dumps(error))) == repr(error)
