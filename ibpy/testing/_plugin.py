@@ -61,7 +61,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.definition.get_closest_marker("rdma") and _PARAMETER not in metafunc.fixturenames:
-        metafunc.fixturenames.append(_PARAMETER)
+        metafunc.fixturenames.insert(0, _PARAMETER)
     if _PARAMETER in metafunc.fixturenames:
         devices = selection(metafunc.config).devices
         metafunc.parametrize(_PARAMETER, devices, indirect=True, scope="session")
@@ -69,10 +69,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     """A fixture of ours brings the marker, for `-m rdma`, and the marker brings the device."""
-    fixtures: list[str] = getattr(item, "fixturenames", [])
+    if not isinstance(item, pytest.Function):
+        return
     if item.get_closest_marker("rdma"):
-        fixtures += [name for name in (_PARAMETER, "rdma_device") if name not in fixtures]
-    elif _PARAMETER in fixtures:
+        # First, so that the user's fixtures see the device. In a new list, for the old is shared.
+        missing = [name for name in (_PARAMETER, "rdma_device") if name not in item.fixturenames]
+        item.fixturenames = missing + item.fixturenames
+    elif _PARAMETER in item.fixturenames:
         item.add_marker("rdma")
     else:
         return

@@ -217,12 +217,21 @@ def test_the_examples_of_the_manual_pass(run, pytestconfig):
 def test_the_marker_alone_runs_a_test_on_each_device(run):
     source = """
         import ibpy, pytest
+        @pytest.fixture
+        def own():
+            with ibpy.open() as device: yield device
+        @pytest.fixture(scope="module")
+        def too_early(): raise RuntimeError
         @pytest.mark.rdma("ud")
-        def test_it(request):
-            with ibpy.open() as device:
-                assert device.name in request.node.name
+        def test_it(own, request): assert own.name in request.node.name
+        @pytest.mark.rdma("real")
+        def test_unmet(too_early): pass
+        @pytest.mark.parametrize("way", [pytest.param("rdma", marks=pytest.mark.rdma), "tcp"])
+        def test_ways(way, request):
+            assert ("rdma_device" in request.fixturenames) == (way == "rdma")
     """
-    run(source, "--rdma-device=soft0", "--rdma-device=soft1").assert_outcomes(passed=2)
+    result = run(source, "--rdma-device=soft0", "--rdma-device=soft1")
+    result.assert_outcomes(passed=4, skipped=2)
 
 
 def test_a_test_case_and_a_late_request_are_counted_and_may_keep_the_pair(run):
