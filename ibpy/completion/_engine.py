@@ -137,7 +137,8 @@ class Engine:
     ) -> int:
         """Posts as many of `messages` as fit, in the sender's way, and returns how many.
 
-        Only the last of each chain completes, and thereby frees those before it. Never blocks.
+        Only the last of each chain completes, and thereby frees those before it.
+        It never waits for room.
 
         Raises:
             ClosedError: the engine has failed, so no room would ever come back.
@@ -198,10 +199,7 @@ class Engine:
         """Ends the threads for good, and waits for them unless it is called on one of them."""
         if os.getpid() != self._pid:
             return  # the threads and their bells are the parent's
-        with self._lock:
-            self._stopped = True
-            for part in self._parts():
-                part._stop()
+        self._tell_threads_to_end()
         if threading.current_thread() not in self._workers:
             for worker in self._workers:
                 worker.join()
@@ -217,6 +215,12 @@ class Engine:
         self.recv_cq.close()
         if not self._error_reported:
             self.check()
+
+    def _tell_threads_to_end(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for part in self._parts():
+                part._stop()
 
     def _parts(self) -> list[Queue | Source]:
         return [*self._queues, *self._sources]
@@ -244,7 +248,7 @@ class Engine:
             if self.error is not None:
                 return
             self.error = error
-        self.stop()
+        self._tell_threads_to_end()  # not waiting: the caller may hold what a handler wants
         if self._on_error:
             self._on_error(error)
 
