@@ -81,7 +81,7 @@ def command() -> None:
 @click.option("--pkey", metavar="N", multiple=True, help="Replace the P_Key table (repeatable).")
 @click.option("--reregister", is_flag=True, help="Raise CLIENT_REREGISTER.")
 @click.option("--fail-device", is_flag=True, help="Fail the whole device.")
-@click.option("--seconds", type=_Seconds(), help="Wait this long, then undo the faults.")
+@click.option("--seconds", type=_Seconds(), help="Wait this long, then end these faults.")
 @_pid_option
 def fault(device: str, seconds: float | None, pid: int | None, **wanted: Any) -> None:
     """Make DEVICE misbehave, until `ibpy soft heal`. It may also be a simulated host."""

@@ -182,9 +182,11 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
     finally:
         signals.ignore()
         end_family(process.pid, _SECONDS_TO_STOP, reaped=process.returncode is not None)
-        if process.poll() is None:
-            send(signal.SIGKILL)
-        process.wait()
+        for number in signal.SIGTERM, signal.SIGKILL:  # where /proc could not show the family
+            if process.poll() is None:
+                send(number)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_SECONDS_TO_STOP)
     return status if status >= 0 else 128 - status
 
 

@@ -164,18 +164,20 @@ class Faults:
     def _add_impairments(self, amounts: Mapping[str, float], seed: int, reliable: bool) -> None:
         """Like `impair`, but the port's other impairments stay, also when these are undone."""
 
-        def merge(changes: Mapping[str, float], **qualifiers: Any) -> None:
+        def merge(changes: Mapping[str, float], seed: int = 0, reliable: bool = False) -> None:
             with self._port._editing() as settings:
                 now = settings.impairment
-                kept: dict[str, Any] = {
+                kept = {
                     "drop": now.drop, "duplicate": now.duplicate, "reorder": now.reorder,
-                    "delay": now.delay_us / 1e6, "seed": now.seed, "reliable": bool(now.reliable),
+                    "delay": now.delay_us / 1e6,
                 }  # fmt: skip
-                merged = _impairment(**{**kept, **changes, **qualifiers})
+                if now.enabled:
+                    seed, reliable = seed or now.seed, reliable or bool(now.reliable)
+                merged = _impairment(**{**kept, **changes}, seed=seed, reliable=reliable)
                 merged.serial = now.serial + 1
                 settings.impairment = merged
 
-        merge(amounts, seed=seed, reliable=reliable)
+        merge(amounts, seed, reliable)
         self._remember("impairment", partial(merge, dict.fromkeys(amounts, 0)))
 
     def _remember(self, fault: object, undo: Callable[[], None]) -> None:
