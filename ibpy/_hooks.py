@@ -10,3 +10,6 @@ if TYPE_CHECKING:
 # (device name, port number, source GID, destination GID, P_Key) -> the SA's path.
 # None means that no SA answered; an answer of "no path" is raised.
 path_resolver: "Callable[[str, int, Gid, Gid, int], Path | None] | None" = None
+
+subnet_changes = 0
+"""Counts the port and SM events after which a path from `path_resolver` may be out of date."""

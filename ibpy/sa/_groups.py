@@ -175,8 +175,6 @@ class Memberships:
         def queued() -> Steps[T]:
             try:
                 yield previous
-                if result.done():  # its time ran out in the queue
-                    raise Timeout
                 return (yield from steps)
             finally:
                 with self._lock:
@@ -205,6 +203,8 @@ class Memberships:
         return group
 
     def _join(self, join: Join, deadline: float, holder: Holder) -> Steps[Group]:
+        if time.monotonic() >= deadline:
+            raise Timeout(f"time was up before group {join.mgid} could be asked for")
         group = yield from self._send_join(join, deadline, holder)
         with self._lock:
             if holder.closed:

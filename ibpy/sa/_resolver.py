@@ -7,6 +7,7 @@ import os
 import threading
 import time
 
+from ibpy import _hooks
 from ibpy._errors import Timeout, VerbsError
 from ibpy.sa._client import SAClient
 from ibpy.verbs._identifiers import Gid
@@ -30,6 +31,7 @@ def shared_client(device: str, port: int) -> SAClient:
             _clients.pop(name).close()
         if name not in _clients:
             _clients[name] = SAClient(name, timeout=TIMEOUT)
+            _clients[name].on_change(_count_change)
         return _clients[name]
 
 
@@ -46,6 +48,10 @@ def resolve(device: str, port: int, sgid: Gid, dgid: Gid, pkey: int) -> Path | N
         return None
     _brief_until.pop((device, port), None)
     return path
+
+
+def _count_change() -> None:
+    _hooks.subnet_changes += 1
 
 
 def _start_afresh() -> None:

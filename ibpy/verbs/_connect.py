@@ -51,11 +51,14 @@ def choose_path(
     mtu: int | None = None,
     traffic_class: int | None = None,
     gid_index: int | None = None,
+    warn: bool = True,
 ) -> Path:
     info = port.require_active()
     if path is None:
         source = source_for(port, info, peer.gid, gid_index).gid
-        path = path_to(port, info, source, peer, pkey or pkey_for(port, peer), warn=sl is None)
+        path = path_to(
+            port, info, source, peer, pkey or pkey_for(port, peer), warn=warn and sl is None
+        )
     expect("path", path, Path)
     if pkey and not same_partition(pkey, path.pkey):
         raise InvalidArgument(
@@ -74,12 +77,12 @@ def choose_path(
 
 def require_one_partition(qp: QueuePair, path: Path, peer: Endpoint) -> None:
     """A datagram has its QP's P_Key whatever the path says, and would vanish without a word."""
-    own = qp._port._pkey_at(qp._query().pkey_index)
+    own = qp._partition()
     for other in path.pkey, peer.pkey:
         if not same_partition(own, other):
             raise InvalidArgument(
                 f"{qp} is in partition {own:#06x}, and cannot send to {other:#06x}; "
-                "give both QPs the same create_qp(pkey=)"
+                "give both QPs the same create_qp(pkey=), and an Endpoint made by hand its pkey="
             )
 
 

@@ -120,7 +120,7 @@ class QueuePair(Resource, _ring.QueuePair):
             qp_num=self.qp_num,
             psn=self._psn,
             mtu=path.mtu if path and self.type != QPType.UD else info.active_mtu,
-            pkey=path.pkey if path else self._pkey or self._port._pkey_at(0),
+            pkey=path.pkey if path else self._partition(),
             qkey=self._qkey,
             qp_type=self.type,
             max_rd_atomic=_connect.reads_served(self.pd.device),
@@ -277,7 +277,7 @@ class QueuePair(Resource, _ring.QueuePair):
         if to is None:
             raise InvalidArgument(f"a send on {self} needs to=, or a connect() before it")
         with self._hold(), self._lock:
-            return self._destinations.renew(to, self._path_to(to), self._reach)
+            return self._destinations.renew(to, self._path_to, self._reach)
 
     def sender_of(self, received: Completion, piece: Piece | MemoryRegion) -> Destination:
         """Where to answer a datagram that arrived in `piece`. Keep it for further answers."""
@@ -299,6 +299,12 @@ class QueuePair(Resource, _ring.QueuePair):
                 raise ProtectionError(f"{self.srq} is in {self.srq.pd}, not in {self.pd}")
             if self.type == QPType.UC:
                 raise InvalidArgument("a UC QP cannot use an SRQ; leave srq out, or use RC or UD")
+
+    def _partition(self) -> int:
+        """The P_Key that it has now. Only a connected type takes another when it connects."""
+        if self.type == QPType.UD:
+            return self._port._pkey_at(self._query().pkey_index)
+        return self._pkey or self._port._pkey_at(0)
 
     def _query(self) -> Any:
         with self._hold():

@@ -138,3 +138,14 @@ def test_a_join_that_is_queued_behind_another_keeps_its_timeout(sa, fake):
         sa.join(MGID, timeout=0.05)
     fake.trick = lambda request: None
     assert first.result(60).mgid == MGID
+
+
+def test_a_leave_that_times_out_in_the_queue_still_ends_the_renewals(sa, fake):
+    group = sa.join(MGID)
+    fake.trick = lambda request: SILENCE
+    again = sa.submit_join(MGID, timeout=60)
+    with pytest.raises(ibpy.Timeout):
+        sa.leave(group, notify=False, timeout=0.05)
+    fake.trick = lambda request: None
+    again.result(60)
+    eventually(lambda: not sa._source.memberships._held)

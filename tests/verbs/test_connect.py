@@ -10,7 +10,7 @@ import ibpy
 from ibpy import Gid, GidEntry, GidType, QPType, _hooks
 from ibpy.lab._loopback import own_queues
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.verbs import _destinations, _routing
+from ibpy.verbs import _routing
 from ibpy.verbs._port import Port
 from tests.links import deliver, pattern
 
@@ -212,12 +212,14 @@ def test_a_partition_is_never_crossed_in_silence(fabric, sa):
 
 
 def test_a_datagram_follows_a_new_path_and_keeps_it_while_the_sa_is_silent(fabric, sa, monkeypatch):
-    monkeypatch.setattr(_destinations, "RECHECK_SECONDS", 0)
-    monkeypatch.setattr(_routing, "_warn_no_sa", lambda port: None)
+    monkeypatch.setattr(_routing, "_ports_without_sa", set())
     left, _ = fabric()
     qp, seen = new_qp(left, QPType.UD), []
     for sa.answer in {"sl": 3}, {"sl": 3}, {"sl": 7}, None:
+        monkeypatch.setattr(_hooks, "subnet_changes", _hooks.subnet_changes + 1)
         seen.append(qp.destination(qp.endpoint))
+        qp.destination(qp.endpoint)
+    assert (len(sa.pkeys), _routing._ports_without_sa) == (4, set())
     assert [destination.ah.path.sl for destination in seen] == [3, 3, 7, 7]
     assert seen[0] is seen[1]
 

@@ -61,6 +61,17 @@ def test_a_transfer_is_counted_on_the_policys_sl_and_then_on_the_new_one(sa, edi
     assert list(transfer("storage", path=sa.path("storage"))[1]) == [7]
 
 
+def test_a_ud_queue_pair_follows_a_change_of_policy(sa, edit):
+    path = sa.path("storage")
+    storage = ibpy.Endpoint(gid=path.dgid, lid=path.dlid, qp_num=9, qp_type=ibpy.QPType.UD)
+    with ibpy.open() as device:
+        cq = device.create_cq(256)
+        qp = device.shared_pd.create_qp(ibpy.QPType.UD, send_cq=cq, recv_cq=cq)
+        eventually(lambda: qp.destination(storage).ah.path.sl == 5)
+        edit("qos-policy.conf", "sl: 5", "sl: 7")
+        eventually(lambda: qp.destination(storage).ah.path.sl == 7)
+
+
 def test_a_plain_connect_asks_the_sa():
     _resolver.shared_client("soft0", 1).invalidate()
     path, sent = transfer("storage")
