@@ -5,10 +5,12 @@ is parsed. Every wait has a deadline, and a peer that hangs up is noticed at onc
 """
 
 import json
+import math
 import select
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Self, TypeVar
 
@@ -19,6 +21,7 @@ from ibpy.bench._errors import BenchError, reason
 from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, MAX_STREAMS, Cell, Settings
 
 VERSION = 1
+HEARTBEAT_SECONDS = 0.25
 LONGEST_MESSAGE = 256 * 1024
 SUBNETS = 1 << 15  # the /30s of 198.18.0.0/15, which RFC 2544 sets aside for benchmarks
 
@@ -95,7 +98,8 @@ class Channel:
         self.name = name
         self._socket = connection
         self._unread = b""
-        if connection.family != socket.AF_UNIX:
+        self.is_remote = connection.family != socket.AF_UNIX
+        if self.is_remote:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def __enter__(self) -> Self:
@@ -130,6 +134,11 @@ class Channel:
         except OSError as error:
             raise BenchError(f"{self.name} is gone ({reason(error)})") from None
 
+    def _beat(self) -> None:
+        """A space, which the JSON after it may begin with."""
+        with suppress(OSError):  # reading will tell why
+            self._socket.send(b" ")
+
     def _read_more(self) -> None:
         try:
             data = self._socket.recv(LONGEST_MESSAGE)
@@ -137,7 +146,7 @@ class Channel:
             raise BenchError(f"{self.name} is gone ({reason(error)})") from None
         if not data:
             raise BenchError(f"{self.name} is gone")
-        self._unread += data
+        self._unread = (self._unread + data).lstrip(b" ")
         if len(self._unread) > LONGEST_MESSAGE:
             raise BenchError(f"{self.name} sent more than {LONGEST_MESSAGE} bytes at once")
 
@@ -156,11 +165,19 @@ class Channel:
 
 
 def gather(
-    channels: Sequence[Channel], timeout: float | None, watching: Sequence[Channel] = ()
+    channels: Sequence[Channel],
+    timeout: float | None,
+    watching: Sequence[Channel] = (),
+    silence: float = math.inf,
 ) -> list[object]:
-    """One message from each channel. Fails at once if any, or one of `watching`, hangs up."""
-    deadline = None if timeout is None else time.monotonic() + timeout
+    """One message from each channel. Fails at once if any, or one of `watching`, hangs up.
+
+    A step may be long. So hosts send each other heartbeats, and `silence` seconds without is a
+    failure too.
+    """
+    started = beat_at = time.monotonic()
     by_descriptor = {channel.fileno(): channel for channel in (*channels, *watching)}
+    heard_at = {channel: started for channel in by_descriptor.values() if channel.is_remote}
     poller = select.poll()
     for descriptor in by_descriptor:
         poller.register(descriptor, select.POLLIN)
@@ -171,8 +188,20 @@ def gather(
                 values[channel] = channel._take()
         if not (silent := [channel for channel in channels if channel not in values]):
             return [values[channel] for channel in channels]
-        left = None if deadline is None else deadline - time.monotonic()
-        if (left is not None and left <= 0) or not (ready := poller.poll(left and left * 1000)):
+        now = time.monotonic()
+        left = math.inf if timeout is None else started + timeout - now
+        if left <= 0:
             raise BenchError(f"{silent[0].name} did not answer within {timeout:g} s")
-        for descriptor, _ in ready:
-            by_descriptor[descriptor]._read_more()
+        if now >= beat_at + HEARTBEAT_SECONDS:
+            beat_at = now
+            for channel in heard_at:
+                channel._beat()
+        left = min(left, HEARTBEAT_SECONDS) if heard_at else left
+        for descriptor, _ in poller.poll(None if left == math.inf else left * 1000):
+            channel = by_descriptor[descriptor]
+            channel._read_more()
+            if channel.is_remote:
+                heard_at[channel] = time.monotonic()
+        for channel, when in heard_at.items():
+            if now - when > silence:
+                raise BenchError(f"{channel.name} did not answer within {silence:g} s")

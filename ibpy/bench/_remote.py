@@ -103,7 +103,8 @@ def relay(coordinator: Channel, node: Channel, timeout: float, *, trusted: bool)
     try:
         while True:
             # The slowest node sets the pace, and the coordinator gives up on it first.
-            message = gather([coordinator], request.seconds + 1.5 * timeout, watching=[node])[0]
+            patience = 1.5 * timeout
+            (message,) = gather([coordinator], request.seconds + patience, [node], silence=patience)
             request = coordinator.parse(Request, message)
             if request.step == "finish":
                 return
@@ -112,7 +113,8 @@ def relay(coordinator: Channel, node: Channel, timeout: float, *, trusted: bool)
                 if not trusted and cell.strategy not in STRATEGIES:
                     raise BenchError(f"a server runs only built-in strategies, not {cell.strategy}")
             node.send(request)
-            coordinator.send(gather([node], request.seconds + timeout, watching=[coordinator])[0])
+            (answer,) = gather([node], request.seconds + timeout, [coordinator], silence=timeout)
+            coordinator.send(answer)
     except BenchError as error:
         with suppress(BenchError):
             coordinator.send_error(str(error))

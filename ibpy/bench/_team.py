@@ -83,7 +83,7 @@ class Team:
         try:
             for channel, request in zip(self.channels, requests, strict=True):
                 channel.send(request)
-            return gather(self.channels, self.timeout + requests[0].seconds)
+            return gather(self.channels, self.timeout + requests[0].seconds, silence=self.timeout)
         except BenchError as error:
             raise failure_in(requests[0].step, about, error) from None
 

@@ -7,12 +7,13 @@ import shutil
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import pytest
 
 from ibpy import bench, lab
-from ibpy.bench import BenchError, Settings
+from ibpy.bench import BenchError, Settings, _protocol
 from ibpy.bench._plan import Cell
 from ibpy.bench._protocol import VERSION, Request, Setup
 from ibpy.bench._remote import Address, Greeting, connect
@@ -114,11 +115,26 @@ def test_the_survivor_of_a_death_in_mid_run_names_the_phase(start, soft, server,
 
 
 def test_a_peer_that_freezes_is_given_up(start, soft, server):
-    load = ["--seconds=0.1", "--rate=10M", "--repeats=1000", "--timeout=5"]
+    load = ["--seconds=600", "--warmup=600", "--rate=10M", "--timeout=5"]
     client = start(f"--peer={server.address}", *VERBS, *load)
     await_traffic(soft)
     server.send_signal(signal.SIGSTOP)
-    assert "did not answer within" in finished(client, status=1)
+    assert "did not answer within 5 s" in finished(client, status=1)
+
+
+def test_a_step_may_outlast_the_limit_on_silence_while_heartbeats_come(monkeypatch):
+    monkeypatch.setattr(_protocol, "HEARTBEAT_SECONDS", 0.02)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as door,
+        _protocol.Channel(socket.create_connection(door.getsockname()), "far") as far,
+        _protocol.Channel(door.accept()[0], "near") as near,
+        ThreadPoolExecutor() as threads,
+    ):
+        answer = threads.submit(_protocol.gather, [far], 60, silence=1)
+        with pytest.raises(bench.BenchError, match="within 1.5 s"):
+            _protocol.gather([near], 1.5)
+        near.send("done")
+        assert answer.result() == ["done"]
 
 
 def check_one_result_for_two_pairs(found, folder):
