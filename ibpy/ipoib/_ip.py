@@ -21,7 +21,7 @@ _IPV4_LEAST_MTU = 576
 _DONT_FRAGMENT, _MORE_FRAGMENTS, _FRAGMENT_OFFSET = 0x4000, 0x2000, 0x1FFF
 _ICMP_ERRORS = {3, 4, 5, 11, 12}
 _FIRST_ICMPV6_QUERY = 128
-_DHCP_SERVER_PORT = 67
+_DHCP_SERVERS = {(BROADCAST, 67), (IPv6Address("ff02::1:2"), 547)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +78,8 @@ class Outgoing:
 
     @property
     def is_dhcp(self) -> bool:
-        return (
-            self.protocol == socket.IPPROTO_UDP
-            and int.from_bytes(self.payload[2:4]) == _DHCP_SERVER_PORT
-            and self.destination == BROADCAST
-        )
+        port = int.from_bytes(self.payload[2:4])
+        return self.protocol == socket.IPPROTO_UDP and (self.destination, port) in _DHCP_SERVERS
 
 
 def icmpv6_checksum(source: IP, destination: IP, message: bytes) -> int:

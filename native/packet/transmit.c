@@ -9,7 +9,7 @@
 
 enum transmit { FAILED = -1, IDLE, MORE, FULL }; /* as ibpy.completion.Transmit */
 
-enum { DHCP_SERVER_PORT = 67, WORTH_RELEASING_THE_GIL = 16 << 10 };
+enum { DHCP_SERVER_PORT = 67, DHCPV6_SERVER_PORT = 547, WORTH_RELEASING_THE_GIL = 16 << 10 };
 
 /* Frames for one lane, planned with the GIL and the lane's lock held, and written without the GIL.
  * Each holds a reference to its hop. */
@@ -105,17 +105,23 @@ static void count_unsent(struct datapath *path, const struct lane *lane, size_t 
         frames;
 }
 
+static bool is_udp_to(const struct departure *packet, uint16_t port)
+{
+    size_t header = ip_header_size(packet->ip);
+    return ip_protocol(packet->ip) == IPPROTO_UDP && packet->length >= header + UDP_SIZE &&
+           load16(packet->ip + header + UDP_DESTINATION) == port;
+}
+
 /* Python follows the host's multicast reports, and warns of DHCP. */
 static bool concerns_python(const struct departure *packet)
 {
     const uint8_t *ip = packet->ip;
-    size_t header = ip_header_size(ip);
 
     if (is_ipv6(ip))
-        return ip_protocol(ip) == IPPROTO_HOPOPTS && ip_destination(ip)[0] == 0xff;
-    if (ip_protocol(ip) == IPPROTO_UDP && load32(ip_destination(ip)) == INADDR_BROADCAST)
-        return packet->length >= header + UDP_SIZE &&
-               load16(ip + header + UDP_DESTINATION) == DHCP_SERVER_PORT;
+        return ip_destination(ip)[0] == 0xff &&
+               (ip_protocol(ip) == IPPROTO_HOPOPTS || is_udp_to(packet, DHCPV6_SERVER_PORT));
+    if (load32(ip_destination(ip)) == INADDR_BROADCAST)
+        return is_udp_to(packet, DHCP_SERVER_PORT);
     return ip_protocol(ip) == IPPROTO_IGMP;
 }
 
