@@ -129,11 +129,11 @@ class Connection:
         Raises:
             Timeout: it is still up.
         """
-        return self._monitor.wait(lambda: self._ending, timeout) or self._time_out(timeout)
+        return self._watched().wait(lambda: self._ending, timeout) or self._time_out(timeout)
 
     async def wait_disconnect_async(self, timeout: float | None = None) -> str:
         """As `wait_disconnect`, without blocking the event loop."""
-        ending = await self._monitor.wait_async(lambda: self._ending, timeout)
+        ending = await self._watched().wait_async(lambda: self._ending, timeout)
         return ending or self._time_out(timeout)
 
     def close(self) -> None:
@@ -165,6 +165,11 @@ class Connection:
     @property
     def _peer_name(self) -> str:
         return join(*self.peer)
+
+    def _watched(self) -> Monitor:
+        if self._pid != os.getpid():
+            raise ClosedError(f"the connection to {self._peer_name} belongs to the parent process")
+        return self._monitor
 
     def _time_out(self, timeout: float | None) -> str:
         raise Timeout(f"the connection to {self._peer_name} is still up after {timeout:g} s")

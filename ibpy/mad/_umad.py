@@ -66,6 +66,15 @@ class _Simulator:
             _require_simulator_in_reach()
             self._pid = os.getpid()
 
+    def after_fork_in_child(self) -> None:
+        """Its exit handler would hang, and hang up on the parent's behalf. This one comes first."""
+        if self._pid:
+            import ctypes
+
+            libc = ctypes.CDLL(None)
+            libc.on_exit(libc._exit, None)
+            libc["__cxa_atexit"](libc.fflush, None, None)
+
 
 def _require_simulator_in_reach() -> None:
     """libumad2sim would wait for ever, deaf to signals."""
@@ -81,6 +90,7 @@ def _require_simulator_in_reach() -> None:
 
 
 _simulator = _Simulator()
+os.register_at_fork(after_in_child=_simulator.after_fork_in_child)
 
 
 def list_ports() -> list[PortStatus]:

@@ -374,6 +374,10 @@ class SAClient:
 
         return drive(steps())
 
+    def _forked(self) -> None:
+        """So that a cached path is refused like any other."""
+        self._cache = PathCache(0)
+
     def _subnet_changed(self) -> None:
         self.invalidate()
         for callback in self._callbacks.copy():

@@ -19,6 +19,8 @@ class Member(Holder, Protocol):
 
     def _subnet_changed(self) -> None: ...
 
+    def _forked(self) -> None: ...
+
 
 class Subnet:
     """Lives from its first member's `enter` to its last one's `exit`."""
@@ -76,6 +78,13 @@ def _stop_watchers() -> None:
             subnet.session.watcher.thread.join()
 
 
+def _after_fork_in_child() -> None:
+    _lock.release()
+    for subnet in _subnets.values():
+        for member in subnet._members:
+            member._forked()
+
+
 os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
 )

@@ -295,6 +295,8 @@ def test_a_forked_child_cannot_end_its_parents_connections(net):
 
     def child(pipe):
         closed = client.closed, listener.closed
+        with pytest.raises(ibpy.ClosedError, match="parent process"):
+            client.wait_disconnect(0)
         client.close(), server.close(), listener.close()
         pipe.send(closed)
         pipe.poll(None)

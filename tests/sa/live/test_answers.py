@@ -171,6 +171,20 @@ def test_a_client_can_be_made_after_a_chdir(tmp_path, monkeypatch):
         assert sa.path(14).dlid == 14
 
 
+def test_the_exit_of_a_forked_child_leaves_its_parent_connected():
+    script = """if True:
+        import ibpy.sa, os, sys
+        with ibpy.sa.SAClient(timeout=20) as sa:
+            sa.path("node2")
+            if not (child := os.fork()):
+                try:
+                    sa.path("node2")
+                except ibpy.ClosedError:
+                    sys.exit(7)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), sa.path("storage").sl)"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"7 5\n"
+
+
 def test_a_forked_child_is_told_to_spawn(sa):
     if (child := os.fork()) == 0:
         try:
