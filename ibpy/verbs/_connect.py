@@ -10,7 +10,7 @@ from ibpy._errors import InvalidArgument, StateError
 from ibpy._text import in_range
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import Access, Feature, QPState, QPType, Transport
-from ibpy.verbs._identifiers import same_partition
+from ibpy.verbs._identifiers import DEFAULT_PKEY, same_partition
 from ibpy.verbs._path import Path, mtu_code
 from ibpy.verbs._qp_attributes import Changes
 from ibpy.verbs._resource import expect
@@ -64,6 +64,16 @@ def choose_path(
         raise InvalidArgument(
             f"the QP was made for partition {pkey:#06x}, but the path is in {path.pkey:#06x}; "
             "ask for the path with the same pkey="
+        )
+    if not same_partition(peer.pkey, DEFAULT_PKEY) and not same_partition(peer.pkey, path.pkey):
+        raise InvalidArgument(
+            f"{peer} is in partition {peer.pkey:#06x}, but this end would use {path.pkey:#06x}; "
+            "give both ends the same pkey="
+        )
+    if path.dlid and peer.lid and path.dlid != peer.lid and path.dgid != peer.gid:
+        raise InvalidArgument(
+            f"the path leads to {path.dgid} (LID {path.dlid}), not to {peer}; "
+            "ask for the path to endpoint.gid"
         )
     if path.sgid is None:
         path = replace(path, sgid=source_for(port, info, path.dgid, gid_index).gid)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+from bisect import bisect_left
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ibpy._errors import Error, InvalidArgument, NotSupported, VerbsError
@@ -60,8 +62,8 @@ def make_qp(qp: QueuePair, shape: Shape) -> Any:
     if qp.srq is not None:
         qp.max_recv_wr = qp.max_recv_sge = 0
     inline = shape.max_inline_data
-    qp.max_inline_data = in_range(
-        "max_inline_data", _USUAL_INLINE if inline is None else inline, 0, 2**16
+    qp.max_inline_data = asked = in_range(
+        "max_inline_data", _USUAL_INLINE if inline is None else inline, 0, 2**31 - 1
     )
 
     # No attribute tells how much a device can inline, so the only way to ask is to try.
@@ -77,7 +79,17 @@ def make_qp(qp: QueuePair, shape: Shape) -> Any:
     if inline is None:
         return native
     device._library.ibv_destroy_qp(native)
-    raise InvalidArgument(f"max_inline_data is {inline}, which is more than {device} allows")
+    most = bisect_left(range(1, asked), True, key=partial(_is_too_much_inline, qp))
+    raise InvalidArgument(f"max_inline_data is {inline}, but {device} allows at most {most}")
+
+
+def _is_too_much_inline(qp: QueuePair, size: int) -> bool:
+    qp.max_inline_data = size
+    try:
+        qp.pd.device._library.ibv_destroy_qp(_try_making(qp))
+    except VerbsError:
+        return True
+    return False
 
 
 def _name_of(qp_type: QPType) -> str:

@@ -64,9 +64,10 @@ def transition_error(qp: QueuePair, attributes: Any, mask: int, code: int) -> Tr
         f"GID {port.select_gid(index=source_index)}" if sources else "no GID",
         f"MTU {wanted.path_mtu or (qp.path.mtu if qp.path else info.active_mtu)}",
     ]
-    if "path" in given:
-        lid = f" (LID {wanted.dlid})" if wanted.dlid else ""
-        facts.append(f"peer QP {wanted.dest_qp_num:#x} at {wanted.dgid}{lid}")
+    if "path" in given or (qp.path and qp.type != QPType.UD):
+        peer = wanted if "path" in given else qp.query()
+        lid = f" (LID {peer.dlid})" if peer.dlid else ""
+        facts.append(f"peer QP {peer.dest_qp_num:#x} at {peer.dgid}{lid}")
 
     limits = qp.pd.device.limits
     cause = _broken_rule(qp.type, before, after, given)

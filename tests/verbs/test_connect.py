@@ -198,15 +198,17 @@ def test_a_port_that_is_down_fails_at_once_and_works_again_when_up(fabric, sa):
 
 
 def test_a_partition_is_never_crossed_in_silence(fabric, sa):
-    device, _ = fabric({"pkeys": [0xFFFF, 0x8010]})
+    device, _ = fabric({"pkeys": [0xFFFF, 0x8010, 0x8020]})
     pd, cq = device.alloc_pd(), device.create_cq(64)
     usual, tenant, reliable = (
         pd.create_qp(kind, send_cq=cq, recv_cq=cq, pkey=pkey)
         for kind, pkey in ((QPType.UD, None), (QPType.UD, 0x8010), (QPType.RC, 0x8010))
     )
     for sender, receiver in (usual, tenant), (tenant, usual):
-        with pytest.raises(ibpy.InvalidArgument, match="same create_qp.pkey="):
+        with pytest.raises(ibpy.InvalidArgument, match="the same (create_qp.)?pkey="):
             sender.post_send(b"lost", to=receiver.endpoint)
+    with pytest.raises(ibpy.InvalidArgument, match="in partition 0x8020, but .* 0x8010"):
+        reliable.connect(replace(reliable.endpoint, pkey=0x8020))
     with pytest.raises(ibpy.InvalidArgument, match="made for partition 0x8010"):
         reliable.connect(reliable.endpoint, path=usual.destination(usual.endpoint).ah.path)
 

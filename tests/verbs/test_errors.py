@@ -87,8 +87,19 @@ def test_a_size_beyond_the_device_names_parameter_value_and_maximum(rdma_device,
     for name, most, make in cases:
         with pytest.raises(ibpy.InvalidArgument, match=f"{name} is {most + 1}, .* at most {most}$"):
             make(**{name: most + 1})
-    with pytest.raises(ibpy.InvalidArgument, match="max_inline_data is 60000"):
-        qp.pd.create_qp(QPType.RC, **queues, max_inline_data=60000)
+    with pytest.raises(ibpy.InvalidArgument, match="max_inline_data is 70000, .* most") as raised:
+        qp.pd.create_qp(QPType.RC, **queues, max_inline_data=70000)
+    most = int(str(raised.value).split()[-1])
+    qp.pd.create_qp(QPType.RC, **queues, max_inline_data=most)
+    with pytest.raises(ibpy.InvalidArgument, match=f"at most {most}$"):
+        qp.pd.create_qp(QPType.RC, **queues, max_inline_data=most + 1)
+
+
+@pytest.mark.rdma("direct_connect")
+def test_a_failed_transition_of_a_connected_qp_names_its_peer(qp):
+    qp.connect(qp.endpoint)
+    with pytest.raises(ibpy.TransitionError, match=f"peer QP {qp.qp_num:#x} at {qp.endpoint.gid}"):
+        qp.modify(QPState.RTS, qkey=1)
 
 
 @pytest.mark.rdma("direct_connect")

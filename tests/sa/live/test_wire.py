@@ -88,7 +88,10 @@ def test_a_queue_pair_takes_the_paths_attributes(sa):
     with ibpy.open() as device:
         cq = device.create_cq(256)
         qp = device.shared_pd.create_qp(ibpy.QPType.RC, send_cq=cq, recv_cq=cq)
-        qp.connect(qp.endpoint, path=sa.path("node3", service_id=service_id(6000), pkey=0x8010))
+        path = sa.path("node3", service_id=service_id(6000), pkey=0x8010)
+        with pytest.raises(ibpy.InvalidArgument, match="leads to fe80::2:c903:0:41 .*, not to"):
+            qp.connect(qp.endpoint, path=path)
+        qp.connect(dataclasses.replace(qp.endpoint, gid=path.dgid, lid=path.dlid), path=path)
         found = qp.query()
         assert (found.sl, found.path_mtu, found.dlid, found.timeout) == (6, 1024, 14, 16 + 1)
         assert device.port.pkeys()[found.pkey_index] == 0x8010
