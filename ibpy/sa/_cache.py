@@ -13,7 +13,7 @@ from ibpy.verbs._path import Path
 SIZE = 65_536
 
 Key = tuple[Any, ...]
-"""The destination, then the options."""
+"""The destination, the options' names, then their values: flat, to spare the garbage collector."""
 
 
 class PathCache:

@@ -101,7 +101,7 @@ class SAClient:
             Timeout: the SA did not answer, or stayed busy.
             StateError: the port is not active.
         """
-        return self._cache.get((dest, *options.items())) or self._wait(
+        return self._cache.get((dest, *options, *options.values())) or self._wait(
             partial(self.submit_path, dest, timeout=timeout, **options)
         )
 
@@ -109,7 +109,7 @@ class SAClient:
         self, dest: DestinationLike, *, timeout: float | None = None, **options: Unpack[PathOptions]
     ) -> Path:
         """`path` for asyncio."""
-        return self._cache.get((dest, *options.items())) or await wait_async(
+        return self._cache.get((dest, *options, *options.values())) or await wait_async(
             self.submit_path(dest, timeout=timeout, **options)
         )
 
@@ -338,7 +338,7 @@ class SAClient:
         self, deadline: float, dest: DestinationLike, options: Mapping[str, Any], sink: Sink
     ) -> Path | None:
         """Returns the path if it is cached. Otherwise `sink` gets the outcome."""
-        query, key = PathQuery.parse(dest, options), (dest, *options.items())
+        query, key = PathQuery.parse(dest, options), (dest, *options, *options.values())
         with self._lock:
             if path := self._cache.get(key):
                 return path

@@ -18,7 +18,7 @@ from rows import in_turns, paired, show
 import ibpy
 
 SIZE, CHAIN, SENDS, RECEIVES = 64, 64, 128, 512
-SECONDS, MARGIN, ROUNDS = 3, 1, 9
+SECONDS, MARGIN, ROUNDS = 4, 1, 9
 RESULT = multiprocessing.Value("d")
 
 
