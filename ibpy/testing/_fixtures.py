@@ -41,10 +41,9 @@ def rdma_device_name(request: pytest.FixtureRequest) -> Iterator[str]:
 def rdma_device(request: pytest.FixtureRequest, rdma_device_name: str) -> Iterator[Device]:
     """An open device, which is also the one that `ibpy.open()` gives during the test."""
     with ibpy.open(rdma_device_name) as device, pytest.MonkeyPatch.context() as patch:
-        if (DEVICE_PROPERTY, rdma_device_name) not in request.node.user_properties:
-            request.node.user_properties.append(
-                (DEVICE_PROPERTY, rdma_device_name)
-            )  # asked for late
+        label = DEVICE_PROPERTY, rdma_device_name
+        if label not in request.node.user_properties:  # collection cannot see `getfixturevalue`
+            request.node.user_properties.append(label)
         for marker in request.node.iter_markers("rdma"):
             skip_unless(device, marker.args)
         patch.setenv("IBPY_DEVICE", rdma_device_name)

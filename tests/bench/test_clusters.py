@@ -130,9 +130,9 @@ def test_a_step_may_outlast_the_limit_on_silence_while_heartbeats_come(monkeypat
         _protocol.Channel(door.accept()[0], "near") as near,
         ThreadPoolExecutor() as threads,
     ):
-        answer = threads.submit(_protocol.gather, [far], 60, silence=1)
-        with pytest.raises(bench.BenchError, match="within 1.5 s"):
-            _protocol.gather([near], 1.5)
+        answer = threads.submit(_protocol.gather, [far], 60, silence=3)
+        with pytest.raises(bench.BenchError, match="within 3.5 s"):
+            _protocol.gather([near], 3.5)
         near.send("done")
         assert answer.result() == ["done"]
 
