@@ -25,6 +25,7 @@ _SECONDS_TO_BOOT = 300
 _SECONDS_TO_STOP = 20
 _CONSOLE_LINES = 40
 _DIED = -1
+_CAUSE = re.compile(r"\bBUG\b|Oops|general protection fault|Kernel panic")
 _INIT_DIED = re.compile(r"^[^\n]*Attempted to kill init.*", re.MULTILINE | re.DOTALL)
 
 # A guest and what its agent said, or no guest and a signal that this process received.
@@ -80,8 +81,8 @@ class Guest:
         console = read_console(self._console)
         # The panic that follows a failure of start-up or of the agent adds nothing to its message.
         lines = _INIT_DIED.sub("", console).strip().splitlines()
-        # An oops names its cause first, and ends in pages of registers.
-        first = next((n for n, line in enumerate(lines) if "BUG:" in line or "Oops" in line), None)
+        # A dying kernel names the cause first, and ends in a backtrace of any length.
+        first = next((n for n, line in enumerate(lines) if _CAUSE.search(line)), None)
         shown = lines[-_CONSOLE_LINES:] if first is None else lines[first:][:_CONSOLE_LINES]
         ending = "; its console:" if shown else ", and its console is empty"
         return GuestCrash("\n".join([f"the guest {what}{ending}", *shown]), console)

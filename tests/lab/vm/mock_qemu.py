@@ -35,7 +35,7 @@ match behaviour:
     case "int3-in-boot":
         sys.exit("Oops: int3: 0000 [#1] PREEMPT SMP")
     case "oops-in-boot":
-        sys.exit("noise\n" * 100 + "BUG: kernel NULL pointer dereference\n" + "RAX: 0\n" * 100)
+        sys.exit("DEBUG: noise\n" * 100 + os.environ["CAUSE"] + "\nRAX: 0" * 100)
 
 channel = agent.Channel(int(re.search(r"id=agent,fd=(\d+)", arguments)[1]))
 channel.send(agent.READY)

@@ -70,9 +70,20 @@ def test_a_command_that_has_started_runs_again_only_if_allowed(qemu):
     assert qemu.run(rerun=True) == 0
 
 
-def test_any_other_crash_is_shown_from_its_first_line_and_not_retried(qemu):
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "BUG: kernel NULL pointer dereference",
+        "kernel BUG at mm/slub.c:1!",
+        "Oops: invalid opcode",
+        "general protection fault, probably for non-canonical address",
+        "Kernel panic - not syncing: sysrq triggered crash",
+    ],
+)
+def test_any_other_crash_is_shown_from_its_first_line_and_not_retried(qemu, monkeypatch, cause):
+    monkeypatch.setenv("CAUSE", cause)
     qemu.will("oops-in-boot pass")
-    with pytest.raises(ibpy.lab.GuestCrash, match="console:\nBUG: kernel NULL") as crash:
+    with pytest.raises(ibpy.lab.GuestCrash, match=f"console:\n{cause}") as crash:
         qemu.run(rerun=True)
     assert crash.value.console.count("noise") == 100
 
