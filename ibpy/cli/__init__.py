@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
 import sys
 from typing import NoReturn
@@ -43,8 +44,18 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _fill_closed_streams() -> None:
+    """Else the next file that we open would take the number, and get a command's output."""
+    for name in "stdin", "stdout", "stderr":
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)  # the lowest free number, so the stream's own
+            os.set_inheritable(null, True)
+            setattr(sys, name, os.fdopen(null, "r+", errors="replace", closefd=False))
+
+
 def main(arguments: list[str] | None = None) -> NoReturn:
     """Runs a command and exits: 0 for success, 1 for a failure, 2 for wrong usage."""
+    _fill_closed_streams()
     try:
         sys.exit(_ibpy.main(arguments, prog_name="ibpy", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

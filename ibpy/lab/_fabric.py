@@ -69,9 +69,9 @@ class Fabric(ABC):
             cwd=_folder(cwd or os.curdir),
             share=[_folder(name) for name in share],
             timeout=timeout,
-            stdin=_descriptor(stdin),
-            stdout=_descriptor(stdout),
-            stderr=_descriptor(stderr),
+            stdin=_descriptor("stdin", stdin),
+            stdout=_descriptor("stdout", stdout),
+            stderr=_descriptor("stderr", stderr),
         )
         try:
             with Signals() as signals:
@@ -141,8 +141,12 @@ def _folder(name: _Name) -> Path:
     return Path(name).resolve()
 
 
-def _descriptor(stream: _Stream) -> int:
-    if isinstance(stream, int):
-        return stream
-    stream.flush()
-    return stream.fileno()
+def _descriptor(name: str, stream: _Stream) -> int:
+    try:
+        if isinstance(stream, int):
+            os.fstat(stream)
+            return stream
+        stream.flush()
+        return stream.fileno()
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"{name} must be an open file or descriptor: {error}") from None

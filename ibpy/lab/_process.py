@@ -45,6 +45,16 @@ class Job:
     def timed_out(self) -> Timeout:
         return Timeout(f"{self.command[0]} was ended at its time limit of {self.timeout:g} s")
 
+    def obstacle(self) -> int | None:
+        """The errno that will keep the command from starting on this machine, if it shows now."""
+        name = self.command[0]
+        folders = [""] if os.sep in name else os.get_exec_path(self.environment({}))
+        paths = (self.cwd / folder / name for folder in folders)
+        found = [path for path in paths if os.access(path, os.F_OK)]
+        if any(path.is_file() and os.access(path, os.X_OK) for path in found):
+            return None
+        return errno.EACCES if found else errno.ENOENT
+
     def not_started(self, code: int) -> int:
         """Says why the command did not start, as a shell would, and returns a shell's status."""
         reason = "command not found" if code == errno.ENOENT else os.strerror(code)

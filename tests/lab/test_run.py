@@ -1,5 +1,6 @@
 """What holds for a command on any fabric of this machine, and the command line."""
 
+import io
 import os
 import pty
 import signal
@@ -13,7 +14,7 @@ import ibpy.lab
 from ibpy._errors import InvalidArgument, Timeout
 from ibpy.lab import _process
 from ibpy.lab._fabric import lab_environment
-from tests.lab.commands import is_running, lab_run, wait_until
+from tests.lab.commands import LAB_RUN, is_running, lab_run, wait_until, write_program
 
 
 class Toy(ibpy.lab.LocalFabric):
@@ -121,7 +122,15 @@ def _take_terminal(terminal):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"command": "ls -l"}, {"command": []}, {"timeout": float("nan")}, {"cwd": "/no/such"}],
+    [
+        {"command": "ls -l"},
+        {"command": []},
+        {"timeout": float("nan")},
+        {"cwd": "/no/such"},
+        {"stdin": 999_999},
+        {"stdout": subprocess.PIPE},
+        {"stderr": io.StringIO()},
+    ],
 )
 def test_bad_arguments_are_refused_before_the_fabric_comes_up(arguments):
     toy = Toy()
@@ -166,3 +175,37 @@ def test_the_time_limit_ends_a_stubborn_child_of_an_obedient_command(
 def test_the_command_inherits_what_the_shell_passed_down():
     script = f"{sys.executable} -m ibpy lab run --on soft -- cat <(echo hello)"
     assert subprocess.check_output(["bash", "-c", script]) == b"hello\n"
+
+
+@pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]], ids=str)
+def test_a_closed_stream_becomes_the_null_device(closed, tmp_path):
+    links = " ".join(f"/proc/$$/fd/{number}" for number in closed)
+    script = f'seen=$(readlink {links}); echo "$seen" > seen'
+    status = subprocess.call(
+        [*LAB_RUN, "--on", "soft", "--", "sh", "-c", script],
+        cwd=tmp_path,
+        preexec_fn=lambda: [os.close(number) for number in closed],
+    )
+    assert status == 0
+    assert (tmp_path / "seen").read_text().split() == [os.devnull] * len(closed)
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [("no-such", 127), ("./no-such", 127), ("./old.pcap", 126), ("./bin", 126), ("old.pcap", 127)],
+)
+def test_a_command_that_cannot_start_leaves_an_old_capture(command, status, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (capture := tmp_path / "old.pcap").write_bytes(b"old")
+    lab = ibpy.lab.fabric("soft", capture=capture)
+    assert lab.run([command], cwd=tmp_path, env={"PATH": "bin"}) == status
+    assert capture.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("command", ["tool", "bin/tool", "{folder}/bin/tool"])
+def test_a_command_that_starts_gets_a_new_capture(command, tmp_path):
+    write_program(tmp_path / "bin/tool", "#!/bin/sh\nexit 3\n")
+    (capture := tmp_path / "old.pcap").write_bytes(b"old")
+    lab = ibpy.lab.fabric("soft", capture=capture)
+    assert lab.run([command.format(folder=tmp_path)], cwd=tmp_path, env={"PATH": "bin"}) == 3
+    assert len(capture.read_bytes()) == 24  # a pcap header

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibpy.lab._fabric import LocalFabric, lab_environment, option
+from ibpy.lab._process import Job, Signals
 from ibpy.lab.soft._fabric import SoftFabric
 
 
@@ -25,3 +26,8 @@ class Soft(LocalFabric):
             fabric.capture(self.capture) if self.capture else nullcontext(),
         ):
             yield fabric.environment() | lab_environment("soft", [p.name for p in fabric.ports])
+
+    def _run(self, job: Job, signals: Signals) -> int:
+        if self.capture and (code := job.obstacle()):  # a typing error must not cost an old capture
+            return job.not_started(code)
+        return super()._run(job, signals)
