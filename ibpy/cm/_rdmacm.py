@@ -7,6 +7,7 @@ import errno
 import math
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -48,6 +49,8 @@ _BY_APPLICATION = 28
 
 _RNR_WAIT_0_64_MS = 12
 _DEEPEST_READS = 254  # 255 asks librdmacm to choose
+_SIW_VENDOR = 0x626D74
+_SIW_PAUSE = 0.01
 _ENDINGS = {
     EventType.DISCONNECTED: "the peer closed the connection",
     EventType.DEVICE_REMOVAL: "the device was removed",
@@ -101,7 +104,9 @@ async def dial(
         conn = draft.prepare(waiter, "rdmacm", address, _pkey(device, path))
         request = _parameters(conn.qp, settings, wrap(settings.private_data, MAX_REQUEST))
         if device.transport is Transport.IWARP:
-            event = await waiter.call("waiting for the listener", _connect_iwarp, link.id, request)
+            event = await waiter.call(
+                "waiting for the listener", _connect_iwarp, device, link.id, request
+            )
         else:
             link.id.connect(request)
             if other_way and not await waiter.ready(link, waiter.halfway) and await other_way():
@@ -264,7 +269,7 @@ def _ready(qp: QueuePair, cm_id: Id, depths: tuple[int, int], settings: Settings
         qp._modify_raw(attributes, mask)
 
 
-def _connect_iwarp(cm_id: Id, request: Parameters) -> Event:
+def _connect_iwarp(device: Device, cm_id: Id, request: Parameters) -> Event:
     """Until the kernel has an answer or gives up, closing the identifier or the QP would block."""
     try:
         cm_id.connect(request)
@@ -272,7 +277,11 @@ def _connect_iwarp(cm_id: Id, request: Parameters) -> Event:
         if error.errno == errno.ECONNREFUSED:
             raise Refused(error.errno, "no rdma_cm listener is on that port") from None
         raise Unreachable(error.errno, words(error)) from None
-    return cm_id.wait(math.inf, "connect")
+    event = cm_id.wait(math.inf, "connect")
+    if device.limits.vendor_id == _SIW_VENDOR and event.type is EventType.ESTABLISHED:
+        # A siw listener answers before it watches its socket, and overlooks what comes in between.
+        time.sleep(_SIW_PAUSE)
+    return event
 
 
 def _failure(event: Event) -> ConnectError | Unavailable:

@@ -76,8 +76,17 @@ def test_an_ibpy_client_against_the_rping_server(rdmacm_net):
 
 def test_the_rping_client_against_an_ibpy_listener(rdmacm_net):
     listener = rdmacm_net.listen(provider="auto", setup=setup, split_cqs=True)
+    try:
+        serve_rping(rdmacm_net, listener)
+    except ibpy.Timeout:
+        if not rdmacm_net.device.startswith("siw"):
+            raise
+        serve_rping(rdmacm_net, listener)  # siw can overlook a first message: docs/limits.md
+
+
+def serve_rping(net, listener):
     with rping("-c", *listener.address) as client:
-        conn = rdmacm_net.accept(listener)
+        conn = net.accept(listener)
         buffer = conn.pd.alloc(SIZE)
         for _ in range(ROUNDS):
             for post in conn.qp.post_read, conn.qp.post_write:

@@ -7,6 +7,13 @@ from pathlib import Path
 
 LAB_RUN = [sys.executable, "-m", "ibpy", "lab", "run"]
 
+# siw can overlook a connection's first message (docs/limits.md). Only that hang gets another try.
+RPING_PATIENTLY = """rping_patiently() {
+    for _ in 1 2 3; do timeout 15 rping "$@"; status=$?; [ $status = 124 ] || break; done
+    return $status
+}
+"""
+
 
 def lab_run(*arguments, **options):
     options.setdefault("input", b"")

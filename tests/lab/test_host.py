@@ -1,6 +1,7 @@
 """`--on host`. Links are really made only in the guest, whose kernel has the modules."""
 
 import os
+import re
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 import ibpy
 from ibpy.lab import LabError, _links, fabric, host
 from ibpy.lab._loopback import connected, own_queues
-from tests.lab.commands import wait_until
+from tests.lab.commands import RPING_PATIENTLY, wait_until
+
+RELEASE = re.escape(os.uname().release)
 
 
 def machine():
@@ -50,10 +53,10 @@ def test_without_rxe_a_siw_link_is_made_and_removed(monkeypatch):
     monkeypatch.setattr(_links, "kinds", lambda: ["siw"])
     before = machine()
     script = """[ $IBPY_LAB_DEVICES = siw1 ] || exit
-        rping -s -a 198.18.0.1 -p 7000 -C 1 -V &
+        rping -s -P -a 198.18.0.1 -p 7000 -C 1 -V &
         until ss -lnt | grep -q 198.18.0.1:7000; do sleep 0.1; done
-        rping -c -a 198.18.0.1 -p 7000 -C 1 -V && wait $!"""
-    assert fabric("host").run(["sh", "-c", script], timeout=120) == 0
+        rping_patiently -c -a 198.18.0.1 -p 7000 -C 1 -V && kill $!"""
+    assert fabric("host").run(["sh", "-c", RPING_PATIENTLY + script], timeout=120) == 0
     wait_until(lambda: machine() == before, 120)
 
 
@@ -69,7 +72,7 @@ def test_a_link_that_does_not_work_is_removed(monkeypatch):
 @pytest.mark.parametrize(
     ("loaded", "capabilities", "message"),
     [
-        ([], "1ffffffffff", f"no rdma_rxe or siw module; .*modules-extra-{os.uname().release}"),
+        ([], "1ffffffffff", f"no rdma_rxe or siw module; .*modules-extra-{RELEASE}"),
         (["siw"], "1ffffffefff", "needs root; use `sudo ibpy lab run --on host`"),
     ],
 )

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.lab.commands import LAB_RUN, children, is_running, lab_run
+from tests.lab.commands import LAB_RUN, RPING_PATIENTLY, children, is_running, lab_run
 
 pytestmark = pytest.mark.usefixtures("real_image")
 
@@ -104,18 +104,18 @@ def test_a_terminal_stays_one_and_ctrl_c_lets_the_command_clean_up(tmp_path):
 def test_two_guests_talk_over_rxe_siw_and_the_current_folder(tmp_path):
     script = """
     if [ $IBPY_LAB_GUEST = 0 ]; then
-        rping -s -a 198.51.100.1 -C 3 -V &
+        rping -s -P -a 198.51.100.1 -C 3 -V &
         ibv_rc_pingpong -d rxe0 -g 1 -n 5 -c &
         until [ $(grep -c ' 0A ' /proc/net/tcp) = 2 ]; do sleep 0.1; done
         touch listening
-        wait
+        wait $!
     else
         until [ -e listening ]; do sleep 0.1; done
-        rping -c -a 198.51.100.1 -C 3 -V &&
+        rping_patiently -c -a 198.51.100.1 -C 3 -V &&
             ibv_rc_pingpong -d rxe0 -g 1 -n 5 -c $IBPY_LAB_PEER && exit 42
     fi
     """
-    options = "--on", "vm", "--guests", "2", "--timeout", "60"
-    result = lab_run(*options, "--", "sh", "-c", script, cwd=tmp_path)
+    options = "--on", "vm", "--guests", "2", "--timeout", "90"
+    result = lab_run(*options, "--", "sh", "-c", RPING_PATIENTLY + script, cwd=tmp_path)
     assert result.returncode == 42, result.stderr
     assert result.stdout.count(b"5 iters in") == 2
