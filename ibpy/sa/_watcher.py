@@ -76,6 +76,7 @@ class Watcher:
 
     def _run(self) -> None:
         with self._resources:
+            self._resources.callback(self._stop_rings)
             while not self._closed:
                 self._poller.poll(1000 * (INTERVAL_WITH_EVENTS if self._events else INTERVAL))
                 with self._lock, contextlib.suppress(BlockingIOError):
@@ -90,14 +91,18 @@ class Watcher:
         if self._next_look:
             settle(self._next_look, None)
 
+    def _stop_rings(self) -> None:
+        """Waits for a ring that is under way, which must not meet a closed descriptor."""
+        with self._lock:
+            self._closed = True
+
     def _check(self) -> None:
         had_event = self._take_port_events()
         before = self.status
         try:
             self.status = self._port.status()
         except ClosedError:
-            with self._lock:
-                self._closed = True
+            self._stop_rings()
             return
         except Error as error:
             _log.debug("cannot read the state of %s: %s", self._port.name, error)

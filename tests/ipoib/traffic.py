@@ -177,3 +177,5 @@ def daemon(namespace, number, *options, env=None, cwd=None):
                 process.wait(PATIENCE)
             finally:
                 process.kill()
+                if not process.stderr.closed:  # pytest shows this if the test has failed
+                    print(f"{address} ended with {process.wait()}: {process.stderr.read()}")
