@@ -169,6 +169,8 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 void raise_event(struct context *context, struct event_source *source, enum ibv_event_type type)
 {
     event_queue_push(context->node, &context->async, source, type);
+    /* Not after the lock is released: whoever sees the change must find its event readable. */
+    ring_now(context->node);
 }
 
 int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *event)

@@ -11,7 +11,7 @@ import pytest
 import ibpy
 from ibpy.lab import LabError
 from ibpy.lab.soft import PortSpec, SoftFabric
-from tests.lab.soft.support import PATIENCE, End, event_types, open_ends, python
+from tests.lab.soft.support import PATIENCE, End, event_types, need, open_ends, python
 
 # Opens soft1, says where it is, and sleeps with receives posted.
 SLEEPER = """
@@ -23,6 +23,19 @@ end.qp.connect(ibpy.Endpoint.unpack(bytes.fromhex(sys.argv[1])))
 end.expect()
 print("ready")
 sys.stdin.read()
+"""
+
+# Holds up every thread but the first, just before it makes a descriptor readable.
+DAWDLE = """
+#define _GNU_SOURCE
+#include <stdint.h>
+#include <unistd.h>
+int eventfd_write(int fd, uint64_t count)
+{
+    if (gettid() != getpid())
+        usleep(2000);
+    return write(fd, &count, sizeof count) < 0 ? -1 : 0;
+}
 """
 
 
@@ -192,6 +205,24 @@ def test_configure_raises_events_only_for_what_changed(subnet):
         subnet.port("soft0").configure(lid=12, sm_lid=15, pkeys=["ffff", 0x8010], active=True)
         assert event_types(events) == ["SM_CHANGE"]
         assert device.port.query().sm_lid == 15
+
+
+def test_an_event_is_there_once_its_change_is_made_even_if_the_devices_thread_dawdles(tmp_path):
+    build = need("cc"), "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "dawdle.so"
+    subprocess.run(build, input=DAWDLE, text=True, check=True)
+    script = """if True:
+        import ibpy, ibpy.lab.soft
+        with ibpy.open("soft0") as device, ibpy.lab.soft.SoftFabric.attach() as fabric:
+            events, port, late = device.events(), fabric.port("soft0"), 0
+            for lid in range(1, 2000):
+                port.configure(lid=lid)
+                late += events.poll() is None and bool(events.get(60))
+        print(late)
+    """
+    with SoftFabric.create([PortSpec(guid=1)]) as fabric:
+        preload = {"LD_PRELOAD": str(tmp_path / "dawdle.so")}
+        with python(script, env=os.environ | fabric.environment() | preload) as process:
+            assert process.stdout.read() == "0\n"
 
 
 def test_infiniband_multicast_goes_by_mgid_and_mlid(subnet):
