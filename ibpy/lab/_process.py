@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import shutil
 import signal
@@ -186,7 +187,8 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
     for number in early:
         relay(number)
     try:
-        status = process.wait(job.timeout)
+        # Given a limit, this polls, and so also notices a signal that reached another thread.
+        status = process.wait(job.timeout or math.inf)
     except subprocess.TimeoutExpired:
         raise job.timed_out() from None
     finally:

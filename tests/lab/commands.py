@@ -1,5 +1,6 @@
 """Running `ibpy lab run` as a user would, and watching processes."""
 
+import os
 import subprocess
 import sys
 import time
@@ -32,6 +33,14 @@ def children(pid):
     """The processes whose parent is `pid`."""
     pids = (int(folder.name) for folder in Path("/proc").glob("[0-9]*"))
     return [child for child in pids if _status(child)[1:2] == [str(pid)]]
+
+
+def signal_another_thread(pid, number):
+    """The kernel may pick any thread, and does pick another when two signals come together."""
+    tasks = Path(f"/proc/{pid}/task")
+    threads = wait_until(lambda: {int(task.name) for task in tasks.iterdir()} - {pid})
+    time.sleep(0.5)  # for the main thread to fall asleep
+    os.kill(min(threads), number)
 
 
 def is_running(pid):

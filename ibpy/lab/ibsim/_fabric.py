@@ -20,6 +20,7 @@ from ibpy.lab.ibsim._simulator import Simulator
 
 MAX_HOSTS = 256
 _MASTER_PRIORITY, _STANDBY_PRIORITY = 10, 1
+_PID_VARIABLES = "IBPY_IBSIM_SM_PID", "IBPY_IBSIM_STANDBY_PID"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,20 +46,17 @@ class IBSim(LocalFabric):
             simulator = stack.enter_context(Simulator(folder))
             hosts = [port.host for port in simulator.ports()]
             host = self._choose_host(hosts)
-            managers = [stack.enter_context(SubnetManager(simulator, hosts[0], _MASTER_PRIORITY))]
-            managers[0].wait_for("SUBNET UP")
-            variables = {"IBPY_IBSIM_SM_PID": str(managers[0].pid)}
             if self.standby:
-                standby = SubnetManager(simulator, _standby_host(hosts), _STANDBY_PRIORITY)
-                managers.append(stack.enter_context(standby))
-                standby.wait_for("Entering STANDBY state")
-                variables["IBPY_IBSIM_STANDBY_PID"] = str(standby.pid)
+                managers = _start_pair(stack, simulator, files, hosts)
+            else:
+                managers = [_start_master(stack, simulator, hosts)]
+            pids = zip(_PID_VARIABLES, (str(manager.pid) for manager in managers), strict=False)
             mirror = stack.enter_context(Mirror(simulator, managers, files, host))
             yield {
                 **mirror.environment(),
                 **lab_environment("ibsim", ["soft0"]),
                 **simulator.environment(host),
-                **variables,
+                **dict(pids),
                 "IBPY_IBSIM_DIR": str(folder),
                 "IBPY_IBSIM_CONSOLE": str(simulator.console),
             }
@@ -79,6 +77,28 @@ class IBSim(LocalFabric):
             choices = ", ".join(hosts[:12]) + ", ..." * (len(hosts) > 12)
             raise InvalidArgument(f"the topology has no host {quoted(host)}; there are {choices}")
         return host
+
+
+def _start_master(stack: ExitStack, simulator: Simulator, hosts: list[str]) -> SubnetManager:
+    master = stack.enter_context(SubnetManager(simulator, hosts[0], _MASTER_PRIORITY))
+    master.wait_for("SUBNET UP")
+    return master
+
+
+def _start_pair(
+    stack: ExitStack, simulator: Simulator, files: Files, hosts: list[str]
+) -> list[SubnetManager]:
+    """Keeps the master from asking after the standby until that one is ready.
+
+    An OpenSM that has just started ignores the question. ibsim times nothing out, so the master
+    would wait for the answer for ever, and never sweep again.
+    """
+    with files.overriding("sweep_on_trap FALSE"):
+        master = _start_master(stack, simulator, hosts)
+    standby = stack.enter_context(SubnetManager(simulator, _standby_host(hosts), _STANDBY_PRIORITY))
+    standby.wait_for("Entering STANDBY state")
+    master.sweep()
+    return [master, standby]
 
 
 def _standby_host(hosts: list[str]) -> str:

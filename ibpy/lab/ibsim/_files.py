@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import codecs
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ibpy._errors import InvalidArgument
@@ -60,6 +61,16 @@ class Files:
             return False
         self._loaded = self._seen
         return True
+
+    @contextmanager
+    def overriding(self, option: str) -> Iterator[None]:
+        """An OpenSM that starts in this block keeps the option until it reloads."""
+        options = (self._folder / OPTIONS).read_bytes()
+        self._write(OPTIONS, options + f"{option}\n".encode())
+        try:
+            yield
+        finally:
+            self._write(OPTIONS, options)
 
     def _policy(self) -> dict[str, bytes]:
         texts = {}

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from typing import Self
 
 from ibpy.lab._errors import LabError
@@ -46,19 +47,13 @@ class SubnetManager:
         kill_daemon(self._process)  # It holds nothing worth saving, and is slow to stop politely.
 
     def wait_for(self, words: str) -> None:
-        """OpenSM carries on after a mistake in its files, with wrong SLs. That is an error here."""
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            stopped = self._process.poll() is not None
-            said = "".join(log.read_text(errors="replace") for log in self._logs)
-            if complaint := _COMPLAINT.search(said):
-                raise LabError(f"OpenSM reported {complaint[0][:300].strip()}")
-            if words in said:
-                return
-            if stopped or time.monotonic() > deadline:
-                last = said.strip().rpartition("\n")[2][:300]
-                raise LabError(f"OpenSM never logged '{words}'; its last words were: {last}")
-            time.sleep(0.005)
+        self._wait(lambda said: words in said, f"logged '{words}'")
+
+    def sweep(self) -> None:
+        """Reloads, and waits until the subnet is set up again."""
+        self.has_swept()
+        self.reload()
+        self._wait(lambda _: self.has_swept(), "finished its sweep")
 
     def reload(self) -> None:
         self._process.send_signal(signal.SIGHUP)
@@ -71,3 +66,18 @@ class SubnetManager:
             news = log.read()
         self._read_up_to += news.rfind(b"\n") + 1
         return b"SUBNET UP\n" in news
+
+    def _wait(self, is_done: Callable[[str], bool], deed: str) -> None:
+        """OpenSM carries on after a mistake in its files, with wrong SLs. That is an error here."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            stopped = self._process.poll() is not None
+            said = "".join(log.read_text(errors="replace") for log in self._logs)
+            if complaint := _COMPLAINT.search(said):
+                raise LabError(f"OpenSM reported {complaint[0][:300].strip()}")
+            if is_done(said):
+                return
+            if stopped or time.monotonic() > deadline:
+                last = said.strip().rpartition("\n")[2][:300]
+                raise LabError(f"OpenSM never {deed}; its last words were: {last}")
+            time.sleep(0.005)

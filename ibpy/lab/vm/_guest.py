@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import math
 import os
 import queue
 import re
@@ -23,6 +24,7 @@ from ibpy.lab.vm._qemu import Machine, read_console
 
 _SECONDS_TO_BOOT = 300
 _SECONDS_TO_STOP = 20
+_WAIT_SLICE = 0.25
 _CONSOLE_LINES = 40
 _DIED = -1
 _CAUSE = re.compile(r"\bBUG\b|Oops|general protection fault|Kernel panic")
@@ -159,7 +161,7 @@ class Run:
     def _await_exit(self, guests: list[Guest]) -> int:
         job = self._job
         statuses: dict[Guest, int] = {}
-        deadline = job.timeout and time.monotonic() + job.timeout
+        deadline = time.monotonic() + (job.timeout or math.inf)
         stopping, timed_out = 0, False
         while len(statuses) < len(guests):
             try:
@@ -185,8 +187,12 @@ class Run:
             return 128 + stopping
         return next(filter(None, statuses.values()), 0)
 
-    def _next(self, deadline: float | None) -> tuple[Guest | None, int, bytes]:
-        return self._events.get(timeout=deadline and max(0, deadline - time.monotonic()))
+    def _next(self, deadline: float) -> tuple[Guest | None, int, bytes]:
+        # In slices, because a signal that reaches another thread does not interrupt a wait.
+        while (left := deadline - time.monotonic()) > _WAIT_SLICE:
+            with suppress(queue.Empty):
+                return self._events.get(timeout=_WAIT_SLICE)
+        return self._events.get(timeout=max(left, 0))
 
 
 def _terminal_size(descriptor: int) -> tuple[int, int] | None:

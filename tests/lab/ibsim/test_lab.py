@@ -1,7 +1,10 @@
 """`ibpy lab run --on ibsim`: what a command finds, and what is left when it has ended."""
 
 import json
+import signal
+import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,9 @@ import pytest
 import ibpy
 import ibpy.lab
 from ibpy.lab.ibsim._files import LARGEST_FILE, Files
+from tests.lab.commands import LAB_RUN, signal_another_thread
 from tests.lab.ibsim.support import lab_run, needs_ibsim
+from tests.mad.support import eventually
 
 pytestmark = needs_ibsim
 
@@ -50,6 +55,17 @@ def test_a_process_gets_its_hosts_port_and_nothing_is_left(tmp_path):
         "gid": "fe80::2:c903:0:31", "lid": 13, "slid": 13, "sm_lid": 11,
         "pkeys": [0xFFFF, 0x8010, 0x0020], "sl": 5,
     }  # fmt: skip
+
+
+def test_a_signal_that_reaches_another_thread_is_passed_on_too(tmp_path):
+    command = [*LAB_RUN, "--on", "ibsim", "--", "sh", "-c", "echo running; exec sleep 100"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as lab:
+        try:
+            lab.stdout.readline()
+            signal_another_thread(lab.pid, signal.SIGHUP)
+            assert lab.wait(20) == 128 + signal.SIGHUP
+        finally:
+            lab.terminate()
 
 
 def test_a_users_own_files_as_a_windows_editor_saves_them(tmp_path):
@@ -98,3 +114,22 @@ def test_an_edit_of_the_users_policy_is_noticed_once_it_is_stable(tmp_path):
     original.write_text("after")
     assert [files.changed() for _ in range(3)] == [False, True, False]
     assert (tmp_path / "qos-policy.conf").read_text() == "after\n"
+
+
+def test_the_master_meets_the_standby_once_that_is_ready_and_then_follows_traps(tmp_path):
+    (options := tmp_path / "options").write_text("sweep_interval 0")
+    with ibpy.lab.fabric("ibsim", standby=True, opensm_config=options).up() as variables:
+        master, standby = (
+            Path(variables["IBPY_IBSIM_DIR"], f"opensm-{priority}/opensm.log")
+            for priority in (10, 1)
+        )
+        (ready,) = times_of("Entering STANDBY state", standby)
+        first, second = times_of("tables configured", master)
+        assert first < ready < second
+        Path(variables["IBPY_IBSIM_CONSOLE"]).write_text('Unlink "slow"\n')
+        eventually(lambda: times_of("Removed port", master))
+
+
+def times_of(words, log):
+    stamps = [line[:22] for line in log.read_text().splitlines() if words in line]
+    return [datetime.strptime(f"2000 {stamp}", "%Y %b %d %H:%M:%S %f") for stamp in stamps]

@@ -11,7 +11,14 @@ import pytest
 import ibpy.lab
 from ibpy._errors import Timeout
 from ibpy.lab.vm import _guest, _qemu
-from tests.lab.commands import LAB_RUN, is_running, lab_run, wait_until, write_program
+from tests.lab.commands import (
+    LAB_RUN,
+    is_running,
+    lab_run,
+    signal_another_thread,
+    wait_until,
+    write_program,
+)
 
 
 class MockQemu:
@@ -138,6 +145,18 @@ def test_no_signal_leaves_a_qemu_or_a_file(qemu, script, signals, status, tmp_pa
             lab.send_signal(number)
     assert lab.returncode == status
     assert not list((tmp_path / "tmp").iterdir())
+
+
+def test_a_signal_that_reaches_another_thread_is_passed_on_too(qemu):
+    qemu.will("obedient")
+    command = [*LAB_RUN, *qemu.options, "--timeout", "200", "--", "job"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as lab:
+        try:
+            lab.stdout.readline()
+            signal_another_thread(lab.pid, signal.SIGHUP)
+            assert lab.wait(20) == 128 + signal.SIGHUP
+        finally:
+            lab.kill()
 
 
 def test_a_closed_output_ends_the_command(qemu):
