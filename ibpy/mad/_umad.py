@@ -7,11 +7,11 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-from ibpy._errors import ClosedError, NoDevice, VerbsError
+from ibpy._errors import NoDevice, VerbsError
 from ibpy.mad import _rmpp
+from ibpy.mad._ibsim import SIMULATED_DEVICE, simulator
 from ibpy.mad._transport import Incoming, Outgoing, PortStatus, Registration, state_name
 from ibpy.mad._wire import MAD_SIZE, Address
 from ibpy.verbs._identifiers import Gid
@@ -22,7 +22,6 @@ UDEV_FIX = (
     'put KERNEL=="umad*", GROUP="rdma", MODE="0660" in /etc/udev/rules.d/90-umad.rules, '
     "join the group rdma, and run `udevadm trigger`"
 )
-SIMULATED_DEVICE = "ibsim0"
 
 # struct ib_user_mad: agent, status, timeout, retries and length, then an address of 44 bytes.
 _ENTRY = struct.Struct("=5I44s")
@@ -38,72 +37,17 @@ def _library() -> Library:
     return Library("libibumad.so.3", "ibpy_umad", package="libibumad3 (or libibumad)")
 
 
-class _Simulator:
-    """Keeps this process alive under libumad2sim, which ends it for several ordinary things.
-
-    A reply to an agent that was closed crashes it, so a port and its agents stay open for good.
-    Its stand-in for sysfs is a folder made in the working directory on first use, so the ports are
-    read just once.
-    """
-
-    def __init__(self) -> None:
-        self.ports: list[PortStatus] = []
-        self.fd = -1
-        self.agents: dict[int, int] = {}
-        self._pid = 0
-
-    def check(self) -> None:
-        if self._pid not in (0, os.getpid()):
-            raise ClosedError(
-                "ibsim cannot serve a forked child of a process that has used it; "
-                "start the child with the spawn method"
-            )
-        if not self.ports and "libumad2sim" in os.environ.get("LD_PRELOAD", ""):
-            if not os.access(".", os.W_OK):
-                raise VerbsError(
-                    errno.EACCES, "ibsim needs a working directory that it can write to"
-                )
-            _require_simulator_in_reach()
-            self._pid = os.getpid()
-
-    def after_fork_in_child(self) -> None:
-        """Its exit handler would hang, and hang up on the parent's behalf. This one comes first."""
-        if self._pid:
-            import ctypes
-
-            libc = ctypes.CDLL(None)
-            libc.on_exit(libc._exit, None)
-            libc["__cxa_atexit"](libc.fflush, None, None)
-
-
-def _require_simulator_in_reach() -> None:
-    """libumad2sim would wait for ever, deaf to signals."""
-    if os.environ.get("IBSIM_SERVER_NAME"):
-        return
-    control = f"@{os.environ.get('IBSIM_SOCKNAME', 'sim')}:ctl"
-    if os.fsencode(control) not in Path("/proc/thread-self/net/unix").read_bytes():
-        raise VerbsError(
-            errno.ECONNREFUSED,
-            "ibsim is not running in this network namespace; stay in the lab's, and give an "
-            "interface another with --netns",
-        )
-
-
-_simulator = _Simulator()
-os.register_at_fork(after_in_child=_simulator.after_fork_in_child)
-
-
 def list_ports() -> list[PortStatus]:
     """Every port of every device that the kernel has, whether or not it may be opened."""
-    _simulator.check()
-    if _simulator.ports:
-        return _simulator.ports
+    simulator.check()
+    if simulator.ports:
+        return simulator.ports
     names = ffi.new(f"char[{lib.UMAD_MAX_DEVICES}][{lib.UMAD_CA_NAME_LEN}]")
     count = _library().umad_get_cas_names(names, len(names))
     devices = [os.fsdecode(ffi.string(names[i])) for i in range(count)]
     ports = [port for device in devices for port in _read_ports(device)]
     if SIMULATED_DEVICE in devices:
-        _simulator.ports = ports
+        simulator.ports = ports
     return ports
 
 
@@ -200,14 +144,14 @@ class UmadTransport:
         )
         self._kernel_rmpp: set[int] = set()
         self._inbox = _Inbox(_BATCH, MAD_SIZE)
-        self._fd = _simulator.fd
+        self._fd = simulator.fd
         if not self.is_simulated or self._fd < 0:
             ffi.errno = 0
             self._fd = umad.umad_open_port(os.fsencode(self._device), int(number))
         if self._fd < 0:
             self._explain_open_failure(ffi.errno or -self._fd)
         if self.is_simulated:
-            _simulator.fd = self._fd
+            simulator.fd = self._fd
 
     def _explain_open_failure(self, code: int) -> NoReturn:
         what = f"cannot open the umad device of {self.name}"
@@ -218,14 +162,14 @@ class UmadTransport:
         raise NoDevice(code, f"{what}: {os.strerror(code)}; run `modprobe ib_umad`")
 
     def status(self) -> PortStatus:
-        for port in _simulator.ports if self.is_simulated else _read_ports(self._device):
+        for port in simulator.ports if self.is_simulated else _read_ports(self._device):
             if port.name == self.name:
                 return port
         raise NoDevice(errno.ENODEV, f"port {self.name} is gone")
 
     def register(self, registration: Registration) -> int:
-        if self.is_simulated and registration.mgmt_class in _simulator.agents:
-            return _simulator.agents[registration.mgmt_class]
+        if self.is_simulated and registration.mgmt_class in simulator.agents:
+            return simulator.agents[registration.mgmt_class]
         mask = sum(1 << method for method in registration.methods)
         attributes = {
             "mgmt_class": registration.mgmt_class,
@@ -244,7 +188,7 @@ class UmadTransport:
                 f"{os.strerror(code)}{hint}",
             )
         if self.is_simulated:
-            _simulator.agents[registration.mgmt_class] = handle[0]
+            simulator.agents[registration.mgmt_class] = handle[0]
         if registration.kernel_rmpp:
             self._kernel_rmpp.add(handle[0])
         return int(handle[0])
