@@ -76,25 +76,27 @@ def test_an_ibpy_client_against_the_rping_server(rdmacm_net):
 
 def test_the_rping_client_against_an_ibpy_listener(rdmacm_net):
     listener = rdmacm_net.listen(provider="auto", setup=setup, split_cqs=True)
-    try:
-        serve_rping(rdmacm_net, listener)
-    except ibpy.Timeout:
-        if not rdmacm_net.device.startswith("siw"):
-            raise
-        serve_rping(rdmacm_net, listener)  # siw can overlook a first message: docs/limits.md
+    attempts = 2 if rdmacm_net.device.startswith("siw") else 1  # see siw in docs/limits.md
+    assert any(serve_rping(rdmacm_net, listener) for _ in range(attempts))
 
 
 def serve_rping(net, listener):
+    """Returns False if the client's first message never arrived. Any other failure raises."""
     with rping("-c", *listener.address) as client:
         conn = net.accept(listener)
         buffer = conn.pd.alloc(SIZE)
-        for _ in range(ROUNDS):
-            for post in conn.qp.post_read, conn.qp.post_write:
+        for step, post in enumerate([conn.qp.post_read, conn.qp.post_write] * ROUNDS):
+            try:
                 address, rkey, length = receive(conn)
-                post(buffer, ibpy.RemoteRegion(address=address, rkey=rkey, length=length))
-                complete(conn)
-                conn.qp.post_send(bytes(OFFER.size))
-                conn.send_cq.wait(1, PATIENCE, check=False)  # the client leaves on the last one
+            except ibpy.Timeout:
+                if step:
+                    raise
+                return False
+            post(buffer, ibpy.RemoteRegion(address=address, rkey=rkey, length=length))
+            complete(conn)
+            conn.qp.post_send(bytes(OFFER.size))
+            conn.send_cq.wait(1, PATIENCE, check=False)  # the client leaves on the last one
         output = client.communicate(timeout=PATIENCE)[0]
         assert conn.wait_disconnect(PATIENCE) == "the peer closed the connection"
     assert (client.returncode, output.count("ping data: rdma-ping-")) == (0, ROUNDS)
+    return True

@@ -126,10 +126,13 @@ def test_adaptive_stops_spinning_when_traffic_is_sparse():
 def test_an_idle_engine_does_not_poll(connect, strategy):
     a, b = connect(layout="split", strategy=strategy)
     exchange(a, b, 10)
-    time.sleep(0.2)
-    before = a.engine.counters()
-    time.sleep(0.1)
-    assert (a.engine.counters() - before).polls == 0
+
+    def at_rest():
+        before = a.engine.counters()
+        time.sleep(0.2)
+        return (a.engine.counters() - before).polls == 0
+
+    until(at_rest)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 import ibpy
 from ibpy import cm
-from ibpy.ipoib import Namespace, _connected
+from ibpy.ipoib import Namespace, _connected, _dialling
 from ibpy.ipoib._pair import await_reachable, host_address, linked_pair, node
 from ibpy.ipoib._settings import parse_host_port
 from tests.ipoib.traffic import (
@@ -99,6 +99,25 @@ def test_a_broken_connection_is_made_again_under_a_transfer(link):
         old.managed.qp.modify(ibpy.QPState.ERR)
         eventually(lambda: old.lane.closed and are_connected_once(a, b))
         stream.flows()
+
+
+@pytest.mark.rdma
+def test_a_connection_whose_first_message_is_lost_is_given_up_and_made_again(devices, monkeypatch):
+    greet, silenced = _connected.Connected._greet, []
+
+    def lose_the_first(self, connection):
+        if silenced:
+            greet(self, connection)
+        else:
+            silenced.append(connection)
+
+    monkeypatch.setattr(_connected.Connected, "_greet", lose_the_first)
+    for module in _connected, _dialling:
+        monkeypatch.setattr(module, "CONNECT_SECONDS", 3)
+    monkeypatch.setattr(_dialling, "REST_SECONDS", 0)
+    with linked_pair(*devices, mode="connected") as (a, b):
+        eventually(lambda: ping(a, b.address) and are_connected_once(a, b))
+        assert silenced[0].lane.closed
 
 
 @pytest.mark.rdma
