@@ -25,6 +25,9 @@ settings.load_profile("ibpy")
 def pytest_configure():
     # A shell starts a background job with SIGINT ignored, and several tests press Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Likewise SIGHUP under nohup. Children do not inherit a handler, as they do SIG_IGN.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_runtest_setup(item):

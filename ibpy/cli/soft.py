@@ -11,10 +11,10 @@ from click.core import ParameterSource
 from ibpy._text import parse_int
 from ibpy.cli._output import json_option, print_json, print_table
 from ibpy.lab import LabError
+from ibpy.lab._process import stop_signals
 from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _IMPAIRMENTS = ("drop", "duplicate", "reorder", "delay")
 _QUALIFIERS = {"seed", "reliable", "after", "qp_num"}
 
@@ -40,7 +40,7 @@ def _attach(pid: int | None) -> SoftFabric:
 @contextmanager
 def _stop_signals_held() -> Iterator[None]:
     """So that what was begun is also ended, whenever the signal comes."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         yield
     finally:
@@ -49,9 +49,9 @@ def _stop_signals_held() -> Iterator[None]:
 
 def _wait(seconds: float | None) -> None:
     if seconds is None:
-        signal.sigwait(_STOP_SIGNALS)
+        signal.sigwait(stop_signals())
     else:
-        signal.sigtimedwait(_STOP_SIGNALS, seconds)
+        signal.sigtimedwait(stop_signals(), seconds)
 
 
 @click.group(epilog="Example: ibpy soft fault soft0 --drop 0.01 --seconds 10 --pid 4711")

@@ -70,6 +70,12 @@ class Interrupted(BaseException):
         self.signal = number
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a program to stop. Under nohup, SIGHUP is not one."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM] + ([] if under_nohup else [signal.SIGHUP])
+
+
 class Signals:
     """Hands each request to stop to `relay`. Until one is set, the first raises Interrupted."""
 
@@ -79,10 +85,8 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-                if not under_nohup:
-                    self._previous[number] = signal.signal(number, self._handle)
+            for number in stop_signals():
+                self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:

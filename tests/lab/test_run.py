@@ -86,12 +86,17 @@ def test_a_signal_reaches_the_command_before_the_fabric_goes(number, pytestconfi
         cwd=pytestconfig.rootpath,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
     ) as lab:
         assert lab.stdout.readline() == b"up\n"
         lab.send_signal(number)
         assert lab.stdout.read() == b"caught\ndown\n"
     assert lab.returncode == 5
+
+
+def test_under_nohup_a_hangup_is_ignored(pytestconfig):
+    command = "nohup", *on_toy("kill -HUP $PPID $$; sleep 0.3; echo alive")
+    pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+    assert subprocess.check_output(command, cwd=pytestconfig.rootpath, **pipes) == b"alive\ndown\n"
 
 
 def test_ctrl_c_at_a_terminal_arrives_once(pytestconfig):

@@ -70,6 +70,17 @@ def test_a_signal_ends_a_timed_fault_and_a_capture(fabric, ud, tmp_path):
     assert (tmp_path / "a.pcap").read_bytes().count(bytes.fromhex("0badcafe")) == 1
 
 
+def test_under_nohup_a_hangup_does_not_end_a_capture(fabric, tmp_path):
+    command = "nohup", sys.executable, "-m", "ibpy", "soft", "capture", tmp_path / "a.pcap"
+    with running(*command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as capture:
+        assert capture.stderr.readline().startswith("Capturing")
+        capture.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            capture.wait(1)
+        capture.terminate()
+        assert capture.wait(PATIENCE) == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
