@@ -25,6 +25,8 @@ KVM_DEVICE = Path("/dev/kvm")
 _HERE = Path(__file__).parent
 _SECONDS_TO_PROBE = 10
 _PROBE_PASSED = "the guest runs"
+# The host's programs may count on AVX2. With erms, libc picks copies that QEMU runs slowly.
+_EMULATED_CPU = "Haswell-noTSX,-erms,check=off"
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Machine:
         if self.kvm:
             cpu = ["-accel", "kvm", "-cpu", "host"]
         else:
-            cpu = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]
+            cpu = ["-accel", "tcg,thread=multi", "-cpu", _EMULATED_CPU]
             kernel += " tsc=reliable nokaslr maxcpus=1"
         command = [
             self.programs.qemu, *cpu, "-smp", str(self.cpus), "-m", f"{self.memory >> 20}M",

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ printf '%s\0' "$@" > arguments
 printf %s "$AWKWARD" > variable
 echo "$IBPY_LAB $IBPY_DEVICE $IBPY_LAB_DEVICES" > lab
 rdma -j link > links.json
+grep -m1 ^flags /proc/cpuinfo > flags
 echo kept > ../shared/file
 echo lost > ../other/file
 sleep 1000 &
@@ -64,6 +66,13 @@ def test_the_devices_are_up_and_named(survey):
     states = {link["ifname"]: link["state"] for link in links}
     assert states == {"rxe0": "ACTIVE", "rxe1": "ACTIVE", "siw0": "ACTIVE"}
     assert (survey.folder / "lab").read_text() == "vm rxe0 rxe0 rxe1 siw0\n"
+
+
+def test_programs_that_count_on_avx2_can_run(survey):
+    banner = subprocess.check_output(["qemu-system-x86_64", "--version"], text=True)
+    if tuple(map(int, re.search(r"(\d+)\.(\d+)", banner).groups())) < (7, 2):
+        pytest.skip("QEMU emulates AVX from version 7.2 on")
+    assert {"avx2", "bmi2", "fma"} <= set((survey.folder / "flags").read_text().split())
 
 
 def test_only_writes_to_shared_folders_last(survey):
