@@ -18,7 +18,7 @@ from ibpy.completion import (
     SENDERS,
     STRATEGIES,
 )
-from ibpy.completion._engine import MAX_BUDGET
+from ibpy.completion._internal import MAX_BUDGET
 
 WORKLOADS = {
     "udp": "a UDP stream through the IPoIB link",

@@ -12,7 +12,7 @@ from ibpy.bench._plan import short_plan
 from ibpy.cli._output import json_option, print_json, print_table
 from ibpy.cli.bench import short_comparison
 from ibpy.ipoib._namespace import gain_tun_privilege
-from ibpy.verbs._loader import is_embedded
+from ibpy.verbs._internal import is_embedded
 
 
 @click.command(epilog="Example: ibpy demo --on vm")

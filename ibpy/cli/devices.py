@@ -19,8 +19,7 @@ def command(as_json: bool) -> None:
     With no device it fails, and says how to get one. --json adds the GID and P_Key tables.
     """
     from ibpy.verbs import devices
-    from ibpy.verbs._inventory import describe
-    from ibpy.verbs._loader import HOW_TO_GET_A_DEVICE
+    from ibpy.verbs._internal import HOW_TO_GET_A_DEVICE, describe
 
     found = [describe(listed) for listed in devices()]
     if as_json:

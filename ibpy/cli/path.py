@@ -9,7 +9,7 @@ import click
 
 from ibpy.cli._output import json_option, print_json, print_table
 from ibpy.sa import SAClient, SAError
-from ibpy.sa._path_query import PathQuery
+from ibpy.sa._internal import PathQuery
 from ibpy.verbs import Path
 
 _SOURCES = {

@@ -8,10 +8,10 @@ from ipaddress import ip_address
 from typing import Any, TypeAlias
 
 from ibpy._errors import InvalidArgument
+from ibpy._rdmacm import IpAddress, interface_of
 from ibpy._text import parse_int, printable, quoted
 from ibpy.cm._errors import Unreachable
-from ibpy.verbs._identifiers import Gid
-from ibpy.verbs._rdmacm_address import IpAddress, interface_of
+from ibpy.verbs import Gid
 
 Address: TypeAlias = tuple[str, int] | str
 """`(host, port)`, "host:port" or "[2001:db8::1]:port"."""

@@ -6,6 +6,7 @@ import errno
 from typing import Unpack
 
 from ibpy._errors import Error, InvalidArgument, Timeout
+from ibpy._rdmacm import IpAddress, Unavailable
 from ibpy.cm import _addresses, _rdmacm, _socket
 from ibpy.cm._addresses import Address
 from ibpy.cm._connection import Connection, log
@@ -15,8 +16,6 @@ from ibpy.cm._private_data import MAX_REQUEST, BytesLike, checked
 from ibpy.cm._settings import SECRET_NEEDS_SOCKET, Callback, Provider, QueueOptions, Settings, known
 from ibpy.cm._waiting import Asynchronous, Blocking, Waiter, seconds
 from ibpy.verbs import Device, Transport
-from ibpy.verbs._rdmacm import Unavailable
-from ibpy.verbs._rdmacm_address import IpAddress
 
 
 def connect(

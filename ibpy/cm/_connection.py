@@ -18,7 +18,7 @@ from ibpy.cm._settings import Callback, check_callback
 from ibpy.cm._waiting import Monitor, spawn
 from ibpy.cm._watcher import watcher
 from ibpy.verbs import CompletionQueue, Device, Path, ProtectionDomain, QPState, QueuePair
-from ibpy.verbs._resource import Resource
+from ibpy.verbs._internal import Resource
 
 log = logging.getLogger("ibpy.cm")
 

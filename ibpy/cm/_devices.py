@@ -12,8 +12,8 @@ from pathlib import Path as File
 
 from ibpy import verbs
 from ibpy._errors import VerbsError
+from ibpy._rdmacm import IpAddress, interface_of
 from ibpy.verbs import Device, DeviceInfo, Gid, GidEntry, Port, Transport
-from ibpy.verbs._rdmacm_address import IpAddress, interface_of
 
 _IPOIB_ADDRESS_SIZE = 20
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 from ibpy import verbs
 from ibpy._errors import VerbsError
+from ibpy._rdmacm import Id, IpAddress, Option, Parameters, Unavailable
 from ibpy.cm import _addresses, _rdmacm, _socket
 from ibpy.cm._connection import Connection, log
 from ibpy.cm._devices import Lease, iwarp_interfaces
@@ -16,8 +17,6 @@ from ibpy.cm._draft import Draft, words
 from ibpy.cm._settings import SECRET_NEEDS_SOCKET, Settings
 from ibpy.cm._waiting import Waiter
 from ibpy.verbs import Transport
-from ibpy.verbs._rdmacm import Id, Option, Parameters, Unavailable
-from ibpy.verbs._rdmacm_address import IpAddress
 
 _KERNEL_BACKLOG = 1024
 _TRIES_FOR_A_FREE_PORT = 16

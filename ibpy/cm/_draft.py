@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Literal, TypeVar
 
 from ibpy._errors import ClosedError, Error
+from ibpy._rdmacm import IpAddress
 from ibpy._text import printable
 from ibpy.cm._connection import Connection, Link, log
 from ibpy.cm._devices import Lease
@@ -14,8 +15,7 @@ from ibpy.cm._private_data import Meaning
 from ibpy.cm._settings import Settings
 from ibpy.cm._waiting import Waiter
 from ibpy.verbs import CompletionQueue, Device, QPType, QueuePair
-from ibpy.verbs._rdmacm_address import IpAddress
-from ibpy.verbs._resource import Resource
+from ibpy.verbs._internal import Resource
 
 ResourceT = TypeVar("ResourceT", bound=Resource)
 

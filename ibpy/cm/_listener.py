@@ -13,6 +13,7 @@ from contextlib import closing
 from typing import Self, Unpack
 
 from ibpy._errors import ClosedError, Error, Timeout, VerbsError
+from ibpy._rdmacm import Unavailable
 from ibpy._text import in_range, printable
 from ibpy.cm import _addresses
 from ibpy.cm._addresses import Address
@@ -24,7 +25,6 @@ from ibpy.cm._private_data import MAX_REPLY, BytesLike, checked
 from ibpy.cm._settings import Callback, Provider, QueueOptions, Settings, known
 from ibpy.cm._waiting import Monitor, Serving, seconds, spawn
 from ibpy.verbs import Device
-from ibpy.verbs._rdmacm import Unavailable
 
 MAX_BACKLOG = 4096
 

@@ -7,8 +7,15 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 from ibpy.cm._private_data import MAX_REASON, MAX_REPLY, MAX_REQUEST, Meaning, encode_reason
-from ibpy.verbs._identifiers import Gid, parse_pkey
-from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, Path, SLSource, mtu_code, rate_code
+from ibpy.verbs import Gid, Path
+from ibpy.verbs._internal import (
+    GBPS_BY_CODE,
+    MTU_BY_CODE,
+    SLSource,
+    mtu_code,
+    parse_pkey,
+    rate_code,
+)
 
 NONCE_SIZE = 16
 MAX_GIDS = 8

@@ -12,6 +12,20 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ibpy._errors import VerbsError
+from ibpy._rdmacm import (
+    Event,
+    EventType,
+    Id,
+    IpAddress,
+    NoRoute,
+    Option,
+    Parameters,
+    Unavailable,
+    require,
+    resolve,
+    route_of,
+    source_address,
+)
 from ibpy._text import printable
 from ibpy.cm._connection import Connection
 from ibpy.cm._devices import iwarp_interfaces, port_name
@@ -29,19 +43,7 @@ from ibpy.cm._private_data import (
 from ibpy.cm._settings import Settings
 from ibpy.cm._waiting import Waiter
 from ibpy.verbs import Device, Gid, Path, QPState, QueuePair, Transport
-from ibpy.verbs._identifiers import same_partition
-from ibpy.verbs._rdmacm import (
-    Event,
-    EventType,
-    Id,
-    NoRoute,
-    Option,
-    Parameters,
-    Unavailable,
-    require,
-)
-from ibpy.verbs._rdmacm_address import IpAddress
-from ibpy.verbs._rdmacm_route import resolve, route_of, source_address
+from ibpy.verbs._internal import same_partition
 
 # InfiniBand's reasons for a reject.
 _NO_SUCH_SERVICE = 8

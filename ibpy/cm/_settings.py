@@ -11,8 +11,7 @@ from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
 from ibpy.cm._private_data import BytesLike
 from ibpy.verbs import CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue
-from ibpy.verbs._identifiers import parse_pkey
-from ibpy.verbs._resource import expect
+from ibpy.verbs._internal import expect, parse_pkey
 
 if TYPE_CHECKING:
     from ibpy.cm._connection import Connection

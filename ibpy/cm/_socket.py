@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from ibpy._errors import NotSupported
+from ibpy._rdmacm import IpAddress, is_infiniband
 from ibpy.cm import _addresses
 from ibpy.cm._connection import Connection
 from ibpy.cm._devices import port_with
@@ -22,9 +23,7 @@ from ibpy.cm._settings import Settings
 from ibpy.cm._socket_paths import can_talk, find_path, on_wire, pair_gids, usable_gids
 from ibpy.cm._waiting import Waiter
 from ibpy.verbs import Device, Endpoint, Gid, GidEntry, Path, QPType, QueuePair, Transport
-from ibpy.verbs._identifiers import same_partition
-from ibpy.verbs._rdmacm_address import IpAddress
-from ibpy.verbs._rdmacm_route import is_infiniband
+from ibpy.verbs._internal import same_partition
 
 MessageT = TypeVar("MessageT", bound=Message)
 

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ibpy._errors import Timeout, VerbsError
+from ibpy._rdmacm import IpAddress, is_infiniband, resolve_route
 from ibpy.cm._draft import words
 from ibpy.cm._errors import HandshakeError, Unreachable
 from ibpy.cm._messages import MAX_GIDS, PortGid
 from ibpy.verbs import Gid, GidEntry, GidType, Path, Port
-from ibpy.verbs._rdmacm_address import IpAddress
-from ibpy.verbs._rdmacm_route import is_infiniband, resolve_route
-from ibpy.verbs._routing import _warn_no_sa
+from ibpy.verbs._internal import _warn_no_sa
 
 _LONGEST_LOOKUP = 5.0
 
@@ -63,7 +62,7 @@ def find_path(port: Port, guess: Path, tcp_port: int, timeout: float) -> Path:
 
 def _ask_sa(port: Port, guess: Path, tcp_port: int, timeout: float) -> Path:
     from ibpy.sa import NoPath, service_id
-    from ibpy.sa._resolver import shared_client
+    from ibpy.sa._internal import shared_client
 
     try:
         return shared_client(port.device.name, port.number).path(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import Self, TypeAlias
 
-from ibpy.verbs._identifiers import FULL_MEMBER, LINK_LOCAL_PREFIX, Gid
+from ibpy.verbs import Gid
+from ibpy.verbs._internal import FULL_MEMBER, LINK_LOCAL_PREFIX
 
 IP: TypeAlias = IPv4Address | IPv6Address
 IPInterface: TypeAlias = IPv4Interface | IPv6Interface

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from ibpy._rdmacm import Unavailable, require
 from ibpy.ipoib._addresses import MULTICAST_QPN, LinkAddress
 from ibpy.ipoib._connection import Hello
 from ibpy.ipoib._context import Context, Listener
@@ -19,7 +20,6 @@ from ibpy.ipoib._datapath import Hop
 from ibpy.ipoib._frames import Message, Offer
 from ibpy.ipoib._settings import CONNECTED_MTU
 from ibpy.verbs import Device, Feature, GidEntry, LinkLayer, Path
-from ibpy.verbs._rdmacm import Unavailable, require
 
 if TYPE_CHECKING:
     from ibpy.ipoib._connected import Connected

@@ -30,7 +30,7 @@ from ibpy.ipoib._dialling import CONNECT_SECONDS, Action, Dial, Dialler, SendOff
 from ibpy.ipoib._frames import HEADER_SIZE, Offer
 from ibpy.ipoib._settings import CONNECTED_MTU, DEFAULT_PORT, MOST_CONNECTIONS, HostPort
 from ibpy.ipoib._workers import Workers
-from ibpy.verbs._identifiers import same_partition
+from ibpy.verbs._internal import same_partition
 
 _DIALS_AT_ONCE = 16
 _OURSELVES = "that is this very interface"

@@ -11,11 +11,9 @@ from ipaddress import IPv4Network
 from typing import TYPE_CHECKING, Protocol
 
 from ibpy._errors import VerbsError
+from ibpy._rdmacm import Groups, Unavailable, resolve_route
 from ibpy.ipoib._addresses import ALL_NODES
 from ibpy.verbs import Device, Feature, Gid, LinkLayer, Path, Port
-from ibpy.verbs._rdmacm import Unavailable
-from ibpy.verbs._rdmacm_groups import Groups
-from ibpy.verbs._rdmacm_route import resolve_route
 
 if TYPE_CHECKING:
     from ibpy.sa import Group

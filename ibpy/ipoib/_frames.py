@@ -11,7 +11,7 @@ from typing import Self, TypeAlias
 
 from ibpy.ipoib._addresses import IP, LinkAddress
 from ibpy.ipoib._ip import IPV6_HEADER, icmpv6_checksum, icmpv6_packet
-from ibpy.verbs._identifiers import Gid
+from ibpy.verbs import Gid
 
 HEADER_SIZE = 4
 

@@ -42,7 +42,7 @@ from ibpy.ipoib._settings import HostPortLike, Mode, Settings
 from ibpy.ipoib._status import FORMAT, StatusServer
 from ibpy.ipoib._workers import Workers
 from ibpy.verbs import Device, Feature
-from ibpy.verbs._identifiers import parse_pkey
+from ibpy.verbs._internal import parse_pkey
 
 _PACKET_INBOX, _FRAME_INBOX = 256, 1024
 _LOOKUP_THREADS = 8

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Literal
 
 import ibpy
+from ibpy import _rdmacm
 from ibpy._text import format_size
 from ibpy.lab._links import has_capability, kinds, obstacle
 from ibpy.lab._loopback import connected, own_queues
-from ibpy.verbs import Access, Device, Error, GidType, LinkLayer, Transport, _rdmacm
-from ibpy.verbs._failures import MEMLOCK_FIX
-from ibpy.verbs._inventory import interface_of
-from ibpy.verbs._loader import HOW_TO_GET_A_DEVICE, is_embedded
+from ibpy.verbs import Access, Device, Error, GidType, LinkLayer, Transport
+from ibpy.verbs._internal import HOW_TO_GET_A_DEVICE, MEMLOCK_FIX, interface_of, is_embedded
 
 Level = Literal["ok", "warning", "problem"]
 
@@ -98,7 +97,7 @@ def _rdma_cm() -> Finding:
 
 
 def _umad() -> Iterator[Finding]:
-    from ibpy.mad._ports import check_access
+    from ibpy.mad._internal import check_access
 
     try:
         ports = check_access()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ibpy.verbs import Device, Feature, QPType, QueuePair, StateError
-from ibpy.verbs._inventory import interface_of
+from ibpy.verbs._internal import interface_of
 
 _SIOCGIFADDR = 0x8915
 _CONNECT_OPTIONS = "retry_count", "rnr_retry"

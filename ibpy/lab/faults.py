@@ -12,8 +12,8 @@ from ibpy._text import in_range, quoted
 from ibpy.lab.soft import SoftFabric, SoftPort
 from ibpy.lab.soft._native import GID_TABLE, Impairment, Trigger
 from ibpy.lab.soft._spec import NO_GID
-from ibpy.verbs._enums import EventType, Status
-from ibpy.verbs._identifiers import Gid, GidLike
+from ibpy.verbs import EventType, Gid, Status
+from ibpy.verbs._internal import GidLike
 
 __all__ = ["Faults"]
 

@@ -53,7 +53,7 @@ def survey() -> tuple[list[str], list[str]]:
 
 
 def why_unusable(name: str) -> str | None:
-    from ibpy.verbs._choose import prove_usable
+    from ibpy.verbs._internal import prove_usable
 
     try:
         with ibpy.open(name) as device:

@@ -15,7 +15,7 @@ from typing import Self
 from ibpy._errors import ClosedError, Error
 from ibpy.mad._request import Request, Route
 from ibpy.mad._router import Router
-from ibpy.mad._transport import Transport
+from ibpy.mad._transports.base import Transport
 from ibpy.mad._wire import Address
 
 TICK = 0.025

@@ -14,9 +14,9 @@ from ibpy.mad._driver import Driver
 from ibpy.mad._errors import Drop
 from ibpy.mad._request import Handler, Route
 from ibpy.mad._rmpp import RmppLimits
-from ibpy.mad._transport import PortStatus, Registration
+from ibpy.mad._transports.base import PortStatus, Registration
 from ibpy.mad._wire import OUI_CLASSES, RESPONSE_METHODS, RMPP_DATA_OFFSET
-from ibpy.verbs._identifiers import Gid
+from ibpy.verbs import Gid
 
 
 class MadPort:

@@ -12,10 +12,10 @@ from ibpy import verbs
 from ibpy._errors import ClosedError, InvalidArgument, NoDevice, VerbsError
 from ibpy._text import quoted
 from ibpy.mad._driver import Driver
-from ibpy.mad._ibsim import SIMULATED_DEVICE
 from ibpy.mad._port import MadPort
-from ibpy.mad._transport import PortStatus
-from ibpy.mad._umad import UmadTransport, list_ports
+from ibpy.mad._transports.base import PortStatus
+from ibpy.mad._transports.ibsim import SIMULATED_DEVICE
+from ibpy.mad._transports.umad import UmadTransport, list_ports
 
 _drivers: dict[str, Driver] = {}
 _lock = threading.Lock()

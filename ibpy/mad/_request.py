@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ibpy.mad._rmpp import RmppLimits
-from ibpy.mad._transport import Registration
+from ibpy.mad._transports.base import Registration
 from ibpy.mad._wire import Address, Mad
 
 Handler = Callable[[Mad, Address], object]

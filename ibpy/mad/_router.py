@@ -22,7 +22,7 @@ from ibpy.mad import _rmpp
 from ibpy.mad._errors import Drop, TransferError
 from ibpy.mad._request import Handler, Request, Route
 from ibpy.mad._transfers import Transfers
-from ibpy.mad._transport import Incoming, Outgoing, Registration
+from ibpy.mad._transports.base import Incoming, Outgoing, Registration
 from ibpy.mad._wire import (
     BASE_VERSION,
     HEADER,

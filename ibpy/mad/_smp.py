@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ibpy._errors import Error
 from ibpy.mad._agent import Agent
-from ibpy.mad._transport import state_name
+from ibpy.mad._transports.base import state_name
 from ibpy.mad._wire import PERMISSIVE_LID, Address, Mad, Method
-from ibpy.verbs._path import MTU_BY_CODE
+from ibpy.verbs._internal import MTU_BY_CODE
 
 LID_ROUTED, DIRECTED_ROUTE = (0x01, 1), (0x81, 1)
 """A class and its version."""

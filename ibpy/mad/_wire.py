@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range
-from ibpy.verbs._identifiers import Gid
+from ibpy.verbs import Gid
 
 MAD_SIZE = 256
 HEADER = struct.Struct(">BBBBHHQHxxI")

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 from ibpy._errors import Error, InvalidArgument, Timeout
 from ibpy._text import quoted
-from ibpy.mad._futures import Sink, settle
+from ibpy.mad._internal import Sink, settle
 from ibpy.sa._destination import DestinationLike
 from ibpy.sa._path_query import PathOptions
-from ibpy.verbs._path import Path
+from ibpy.verbs import Path
 
 Wanted: TypeAlias = DestinationLike | tuple[DestinationLike, PathOptions]
 _Start: TypeAlias = Callable[[float, DestinationLike, Mapping[str, Any], Sink], Path | None]

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from ibpy.sa._destination import Destination, parse_destination
-from ibpy.verbs._path import Path
+from ibpy.verbs import Path
 
 SIZE = 65_536
 

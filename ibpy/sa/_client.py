@@ -15,8 +15,7 @@ from ibpy import mad, verbs
 from ibpy._errors import ClosedError, Error, InvalidArgument, NoDevice, VerbsError
 from ibpy._text import in_range, quoted
 from ibpy.mad import MadPort, Method
-from ibpy.mad._futures import Sink, Steps, checked_timeout, drive, wait, wait_async
-from ibpy.mad._ports import find
+from ibpy.mad._internal import Sink, Steps, checked_timeout, drive, find, wait, wait_async
 from ibpy.sa import _messages
 from ibpy.sa._batch import Wanted, look_up_all
 from ibpy.sa._cache import PathCache
@@ -29,8 +28,8 @@ from ibpy.sa._records import SL2VLRecord
 from ibpy.sa._routes import Routes
 from ibpy.sa._scheduler import DEFAULT_CAP
 from ibpy.sa._subnet import Subnet
-from ibpy.verbs._identifiers import GidLike
-from ibpy.verbs._path import Path
+from ibpy.verbs import Path
+from ibpy.verbs._internal import GidLike
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)

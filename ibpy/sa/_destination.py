@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, parse_int, quoted
-from ibpy.verbs._identifiers import Gid, GidLike, format_guid, parse_guid
+from ibpy.verbs import Gid
+from ibpy.verbs._internal import GidLike, format_guid, parse_guid
 
 DestinationLike: TypeAlias = GidLike | int
 

@@ -19,14 +19,22 @@ from typing import Protocol, TypeVar
 from ibpy._errors import ClosedError, Error, InvalidArgument, Timeout
 from ibpy._text import quoted
 from ibpy.mad import Method
-from ibpy.mad._futures import Steps, drive_into, settle, settled
+from ibpy.mad._internal import Steps, drive_into, settle, settled
 from ibpy.sa import _messages
 from ibpy.sa._errors import INVALID_REQUEST, SAError
 from ibpy.sa._paths import not_a_member, partition
 from ibpy.sa._records import EXACTLY, MCMemberRecord
 from ibpy.sa._session import Session
-from ibpy.verbs._identifiers import FULL_MEMBER, Gid, GidLike, parse_pkey
-from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, Path, mtu_code, rate_code
+from ibpy.verbs import Gid, Path
+from ibpy.verbs._internal import (
+    FULL_MEMBER,
+    GBPS_BY_CODE,
+    MTU_BY_CODE,
+    GidLike,
+    mtu_code,
+    parse_pkey,
+    rate_code,
+)
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int, quoted
-from ibpy.verbs._identifiers import Gid, parse_guid, parse_pkey
+from ibpy.verbs import Gid
+from ibpy.verbs._internal import parse_guid, parse_pkey
 
 _NO_GID = Gid(bytes(16))
 

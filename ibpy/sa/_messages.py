@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ibpy.mad._wire import BASE_VERSION, MAD_SIZE, SA_CLASS
+from ibpy.mad._internal import BASE_VERSION, MAD_SIZE, SA_CLASS
 from ibpy.sa._errors import SAError, TruncatedTable, refusal
 from ibpy.sa._layout import Record, template
 

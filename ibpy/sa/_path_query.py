@@ -11,14 +11,22 @@ from typing import Any, Literal, TypedDict, cast
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, parse_int, quoted
-from ibpy.mad._wire import MAD_SIZE, Method
+from ibpy.mad import Method
+from ibpy.mad._internal import MAD_SIZE
 from ibpy.sa import _messages
 from ibpy.sa._destination import Destination, DestinationLike, parse_destination
 from ibpy.sa._errors import SAError
 from ibpy.sa._layout import fields_of
 from ibpy.sa._records import BEST, EXACTLY, GREATER, LESS, PathRecord
-from ibpy.verbs._identifiers import FULL_MEMBER, Gid, GidLike, parse_pkey
-from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, Path, SLSource
+from ibpy.verbs import Gid, Path
+from ibpy.verbs._internal import (
+    FULL_MEMBER,
+    GBPS_BY_CODE,
+    MTU_BY_CODE,
+    GidLike,
+    SLSource,
+    parse_pkey,
+)
 
 _PORT_SPACES = {"tcp": 0x0106, "udp": 0x0111}
 _LARGEST = {"service_id": 2**64 - 1, "qos_class": 0xFFF, "traffic_class": 0xFF, "sl": 0xF}

@@ -8,7 +8,7 @@ from functools import partial
 
 from ibpy._text import quoted
 from ibpy.mad import Method, PortStatus
-from ibpy.mad._futures import Sink, Steps, drive_into
+from ibpy.mad._internal import Sink, Steps, drive_into
 from ibpy.sa import _messages
 from ibpy.sa._cache import Key, PathCache
 from ibpy.sa._errors import INVALID_GID, NO_RECORDS, NoPath, SAError, TruncatedTable
@@ -16,8 +16,8 @@ from ibpy.sa._path_query import PathQuery, decode_path
 from ibpy.sa._records import NodeRecord
 from ibpy.sa._scheduler import Waiter
 from ibpy.sa._session import Session, pkey_index
-from ibpy.verbs._identifiers import FULL_MEMBER, Gid, format_guid
-from ibpy.verbs._path import Path
+from ibpy.verbs import Gid, Path
+from ibpy.verbs._internal import FULL_MEMBER, format_guid
 
 _CHANNEL_ADAPTER = 1
 _CUT_HINT = "; it cannot list them all, so give a description in full"

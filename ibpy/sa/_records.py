@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ibpy.sa._layout import Record, bits, gid
-from ibpy.verbs._identifiers import Gid
+from ibpy.verbs import Gid
 
 GREATER, LESS, EXACTLY, BEST = range(4)
 

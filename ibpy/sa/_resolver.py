@@ -10,8 +10,7 @@ import time
 from ibpy import _hooks
 from ibpy._errors import Timeout, VerbsError
 from ibpy.sa._client import SAClient
-from ibpy.verbs._identifiers import Gid
-from ibpy.verbs._path import Path
+from ibpy.verbs import Gid, Path
 
 TIMEOUT = 5.0
 BRIEF_TIMEOUT, BRIEF_FOR = 0.25, 30.0

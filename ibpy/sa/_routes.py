@@ -9,16 +9,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ibpy import verbs
+from ibpy import _rdmacm, verbs
 from ibpy._errors import ClosedError, NotSupported, VerbsError
-from ibpy.mad._futures import Sink, settle
+from ibpy._rdmacm import resolve_route
+from ibpy.mad._internal import Sink, settle
 from ibpy.sa._destination import Destination
 from ibpy.sa._errors import NoPath
 from ibpy.sa._path_query import PathQuery
-from ibpy.verbs import _rdmacm
-from ibpy.verbs._identifiers import DEFAULT_PKEY, Gid
-from ibpy.verbs._path import Path
-from ibpy.verbs._rdmacm_route import resolve_route
+from ibpy.verbs import Gid, Path
+from ibpy.verbs._internal import DEFAULT_PKEY
 
 _THREADS = 8
 

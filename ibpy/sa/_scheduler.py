@@ -15,8 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ibpy._errors import QueueFull
-from ibpy.mad._futures import Sink
-from ibpy.mad._wire import Method
+from ibpy.mad import Method
+from ibpy.mad._internal import Sink
 from ibpy.sa._errors import BUSY
 
 DEFAULT_CAP = 128

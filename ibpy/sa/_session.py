@@ -15,16 +15,14 @@ from typing import TypeVar
 
 from ibpy._errors import ClosedError, Error, StateError, Timeout
 from ibpy.mad import Address, MadPort, Method, PortStatus, TransferError
-from ibpy.mad._futures import Sink, Steps, settle
-from ibpy.mad._request import Request
-from ibpy.mad._rmpp import Status
-from ibpy.mad._wire import SA_CLASS
+from ibpy.mad._internal import SA_CLASS, Request, Sink, Status, Steps, settle
 from ibpy.sa import _messages
 from ibpy.sa._errors import REDIRECT, SAError
 from ibpy.sa._records import ClassPortInfo, PathRecord
 from ibpy.sa._scheduler import Query, Scheduler, Waiter
 from ibpy.sa._watcher import Watcher
-from ibpy.verbs._identifiers import DEFAULT_PKEY, FULL_MEMBER, Gid
+from ibpy.verbs import Gid
+from ibpy.verbs._internal import DEFAULT_PKEY, FULL_MEMBER
 
 T = TypeVar("T")
 _Outcomes = list[tuple[Sink, object]]

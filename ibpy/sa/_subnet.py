@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ibpy._errors import ClosedError
 from ibpy.mad import MadPort
-from ibpy.mad._driver import Driver
+from ibpy.mad._internal import Driver
 from ibpy.sa._groups import Holder, Memberships
 from ibpy.sa._session import Session
 

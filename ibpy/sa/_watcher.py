@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from ibpy import verbs
 from ibpy._errors import ClosedError, Error
 from ibpy.mad import MadPort
-from ibpy.mad._futures import settle, settled
+from ibpy.mad._internal import settle, settled
 
 INTERVAL = 0.5
 """Seconds between looks at the port."""

@@ -17,7 +17,7 @@ from ibpy.testing._selection import is_embedded
 
 if TYPE_CHECKING:
     from ibpy.verbs import Device, QueuePair
-    from ibpy.verbs._resource import Resource
+    from ibpy.verbs._internal import Resource
 
 _MOST_QPS_SHOWN = 20
 _SECONDS_TO_LET_GO = 1.0  # a thread that handles a disconnect holds its connection for a moment

@@ -31,7 +31,7 @@ def skip_unless(device: Device, needs: Iterable[object]) -> None:
 
 
 def _why_no_rdma_cm(device: Device) -> str | None:
-    from ibpy.verbs import _rdmacm
+    from ibpy import _rdmacm
 
     try:
         _rdmacm.require(device.name)

@@ -31,9 +31,9 @@ _SELECTION = pytest.StashKey[Selection]()
 
 
 def is_embedded(name: str) -> bool:
-    from ibpy.verbs import _loader
+    from ibpy.verbs._internal import is_embedded
 
-    return _loader.is_embedded(name.partition(":")[0])
+    return is_embedded(name.partition(":")[0])
 
 
 def selection(config: pytest.Config) -> Selection:

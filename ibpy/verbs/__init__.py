@@ -14,12 +14,13 @@ from ibpy._errors import (
     TransitionError,
     VerbsError,
 )
-from ibpy.verbs._ah import AddressHandle
-from ibpy.verbs._capabilities import Limits
-from ibpy.verbs._channel import CompletionChannel
-from ibpy.verbs._choose import open
-from ibpy.verbs._cq import CompletionQueue
-from ibpy.verbs._device import Device
+from ibpy.verbs._addressing.ah import AddressHandle
+from ibpy.verbs._devices.capabilities import Limits
+from ibpy.verbs._devices.device import Device
+from ibpy.verbs._devices.events import Event, EventStream
+from ibpy.verbs._devices.loader import DeviceInfo, devices
+from ibpy.verbs._devices.port import GidEntry, Port, PortInfo
+from ibpy.verbs._devices.selection import open
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import (
     Access,
@@ -34,19 +35,18 @@ from ibpy.verbs._enums import (
     Status,
     Transport,
 )
-from ibpy.verbs._events import Event, EventStream
 from ibpy.verbs._identifiers import Gid
-from ibpy.verbs._loader import DeviceInfo, devices
-from ibpy.verbs._memory import MemoryRegion
+from ibpy.verbs._memory.pd import ProtectionDomain
+from ibpy.verbs._memory.region import MemoryRegion
+from ibpy.verbs._memory.window import MemoryWindow
 from ibpy.verbs._path import Path
-from ibpy.verbs._pd import ProtectionDomain
-from ibpy.verbs._port import GidEntry, Port, PortInfo
-from ibpy.verbs._qp import QueuePair
-from ibpy.verbs._qp_attributes import QPAttributes
+from ibpy.verbs._queues.channel import CompletionChannel
+from ibpy.verbs._queues.cq import CompletionQueue
+from ibpy.verbs._queues.qp import QueuePair
+from ibpy.verbs._queues.qp_attributes import QPAttributes
+from ibpy.verbs._queues.srq import SharedReceiveQueue
 from ibpy.verbs._remote import RemoteRegion
 from ibpy.verbs._ring import Batch, Completion, Completions, Destination, Piece
-from ibpy.verbs._srq import SharedReceiveQueue
-from ibpy.verbs._window import MemoryWindow
 
 __all__ = [
     "Access",

@@ -3,11 +3,11 @@ from typing import Self, TypeVar, final, overload
 
 from typing_extensions import disjoint_base
 
-from ibpy.verbs._ah import AddressHandle
-from ibpy.verbs._buffers import Data, Local
+from ibpy.verbs._addressing.ah import AddressHandle
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import Opcode, Status
-from ibpy.verbs._memory import MemoryRegion
+from ibpy.verbs._memory.buffers import Data, Local
+from ibpy.verbs._memory.region import MemoryRegion
 from ibpy.verbs._remote import RemoteRegion
 
 _Class = TypeVar("_Class", bound=type)

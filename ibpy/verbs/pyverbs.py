@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from ibpy._errors import NotSupported
-from ibpy.verbs import _connect, _qp_attributes
-from ibpy.verbs._device import Device
+from ibpy.verbs._addressing.routing import fill_address
+from ibpy.verbs._devices.device import Device
 from ibpy.verbs._endpoint import DEFAULT_QKEY, Endpoint
 from ibpy.verbs._enums import QPType
 from ibpy.verbs._identifiers import Gid
 from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, Path
-from ibpy.verbs._routing import fill_address
+from ibpy.verbs._queues import qp_attributes, qp_connect
 from ibpy.verbs._shim import ffi
 
 __all__ = ["ah_attr", "endpoint_of", "path_of", "peer_of", "qp_attr"]
@@ -37,23 +37,23 @@ def endpoint_of(device: Device, qp: Any, *, psn: int = 0, qkey: int = DEFAULT_QK
         pkey=port._pkey_at(0),
         qkey=qkey,
         qp_type=qp.qp_type,
-        max_rd_atomic=_connect.reads_served(device),
+        max_rd_atomic=qp_connect.reads_served(device),
     )
 
 
 def qp_attr(device: Device, local: Endpoint, peer: Endpoint, *, path: Path | None = None) -> Any:
     """A `pyverbs.qp.QPAttr` with what `qp.connect(peer)` would choose, for `QP.to_rts`."""
     port = device.port
-    path = _connect.choose_path(port, peer, path=path)
-    to_rtr, to_rts = _connect.steps(port, local.psn, peer, path, _connect.Retries())
+    path = qp_connect.choose_path(port, peer, path=path)
+    to_rtr, to_rts = qp_connect.steps(port, local.psn, peer, path, qp_connect.Retries())
     changes = {
         **to_rtr,
         **to_rts,
         "port_num": port.number,
         "qkey": local.qkey,
-        "qp_access_flags": _connect.remote_rights(device, local.qp_type),
+        "qp_access_flags": qp_connect.remote_rights(device, local.qp_type),
     }
-    native, _ = _qp_attributes.encode(port, None, changes, None)
+    native, _ = qp_attributes.encode(port, None, changes, None)
     attr = _module("qp").QPAttr()
     attr.ah_attr = _from_vector(native.ah_attr)
     for name in changes.keys() - {"path"}:
@@ -64,7 +64,7 @@ def qp_attr(device: Device, local: Endpoint, peer: Endpoint, *, path: Path | Non
 def ah_attr(device: Device, path: Path | Endpoint) -> Any:
     """A `pyverbs.addr.AHAttr` for a path, or for the path that ibpy chooses to an endpoint."""
     if isinstance(path, Endpoint):
-        path = _connect.choose_path(device.port, path)
+        path = qp_connect.choose_path(device.port, path)
     vector = ffi.new("struct ibv_ah_attr *")
     fill_address(vector, device.port, path)
     return _from_vector(vector)

@@ -1,4 +1,4 @@
-/* librdmacm. Enumerators are fixed by the ABI and live in ibpy/verbs/_rdmacm.py. */
+/* librdmacm. Enumerators are fixed by the ABI and live in ibpy/_rdmacm/identifier.py. */
 #include <ifaddrs.h>
 #include <rdma/rdma_cma.h>
 

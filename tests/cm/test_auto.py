@@ -11,8 +11,8 @@ import pytest
 
 import ibpy
 import ibpy.cm
+from ibpy._rdmacm import identifier as _rdmacm
 from ibpy.cm import _rdmacm as provider
-from ibpy.verbs import _rdmacm
 
 from .support import PATIENCE, carries, forked, ip, post_receive
 

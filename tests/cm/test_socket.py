@@ -14,7 +14,7 @@ from ibpy import Gid, GidEntry, GidType
 from ibpy.cm._messages import PortGid
 from ibpy.cm._socket_paths import pair_gids
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.verbs import _routing
+from ibpy.verbs._addressing import routing as _routing
 
 from .support import PATIENCE, Net, carries, eventually, ip, nothing_left_behind
 

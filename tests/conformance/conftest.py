@@ -1,8 +1,8 @@
 import pytest
 
 from ibpy import Path
-from ibpy.verbs._rdmacm import Unavailable
-from ibpy.verbs._rdmacm_groups import Groups
+from ibpy._rdmacm.identifier import Unavailable
+from ibpy._rdmacm.multicast import Groups
 from tests.conformance.deviations import DEVIATIONS
 from tests.links import link, rc, uc, ud  # noqa: F401
 

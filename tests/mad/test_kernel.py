@@ -129,7 +129,7 @@ def test_without_access_the_error_gives_the_udev_rule():
     os.seteuid(65534)
     try:
         with pytest.raises(ibpy.VerbsError, match='permission denied.*KERNEL=="umad\\*"'):
-            mad._umad.UmadTransport("rxe0:1")
+            mad._transports.umad.UmadTransport("rxe0:1")
     finally:
         os.seteuid(0)
 

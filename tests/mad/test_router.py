@@ -8,7 +8,7 @@ import ibpy
 from ibpy.mad import Address, Mad, Method, _rmpp
 from ibpy.mad._request import Route
 from ibpy.mad._router import HISTORY, MAX_PENDING
-from ibpy.mad._transport import Registration
+from ibpy.mad._transports.base import Registration
 from tests.mad.support import SA, get, records, table_data
 from tests.mad.wired import CLIENT, SERVER, Bench, answer, message
 

@@ -7,7 +7,7 @@ import random
 from ibpy.mad import Address, Mad, RmppLimits, _rmpp
 from ibpy.mad._request import Request, Route
 from ibpy.mad._router import Router
-from ibpy.mad._transport import Registration
+from ibpy.mad._transports.base import Registration
 from tests.mad.support import SA
 
 CLIENT, SERVER = Address(2), Address(1)

@@ -11,7 +11,7 @@ import ibpy
 from ibpy.cli.path import command
 from ibpy.lab._loopback import address_of
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.mad._umad import UDEV_FIX
+from ibpy.mad._transports.umad import UDEV_FIX
 from ibpy.sa import NodeRecord, NoPath, SAClient, _client, _resolver, _routes
 
 NODE3 = ibpy.Gid("fe80::2:c903:0:41")

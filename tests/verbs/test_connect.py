@@ -10,8 +10,8 @@ import ibpy
 from ibpy import Gid, GidEntry, GidType, QPType, _hooks
 from ibpy.lab._loopback import own_queues
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.verbs import _routing
-from ibpy.verbs._port import Port
+from ibpy.verbs._addressing import routing as _routing
+from ibpy.verbs._devices.port import Port
 from tests.links import deliver, pattern
 
 

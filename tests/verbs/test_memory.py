@@ -8,7 +8,8 @@ import pytest
 
 import ibpy
 from ibpy import Access, QPType
-from ibpy.verbs import _bounce, _memory
+from ibpy.verbs._memory import bounce
+from ibpy.verbs._memory import region as registration
 from tests.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
 from tests.verbs.processes import in_fork
 
@@ -222,7 +223,7 @@ def test_copies_reuse_a_bounded_pool(rc):
         a.post_send(bytes(1 << 20))
     a.send_cq.wait(3, PATIENCE)
     kept = [len(c) for c in a.pd._living_children() if isinstance(c, ibpy.MemoryRegion)]
-    assert 1 << 20 <= sum(kept) <= _bounce.MOST_IDLE_BYTES
+    assert 1 << 20 <= sum(kept) <= bounce.MOST_IDLE_BYTES
 
 
 def test_a_raw_address_can_be_posted_but_not_viewed_or_inlined(rc):
@@ -265,7 +266,7 @@ def test_a_forked_child_cannot_use_or_destroy_what_it_inherits(rdma_device, rc):
 
 
 def test_a_kernel_that_hides_pages_from_children_takes_whole_pages_only(soft_pd, monkeypatch):
-    monkeypatch.setattr(_memory, "hides_pages_from_children", lambda _: True)
+    monkeypatch.setattr(registration, "hides_pages_from_children", lambda _: True)
     buffer = bytearray(100)
     with pytest.raises(ibpy.VerbsError, match=r"shares a page.*pd\.alloc"):
         soft_pd.register(buffer)
@@ -282,7 +283,7 @@ def test_dmabuf_and_on_demand_requests_reach_the_library(soft_pd, monkeypatch):
 
     def record(pd, *arguments):
         asked.append(arguments)
-        return real(pd, _memory.ffi.cast("void *", backing.address), 4096, backing.address, 1)
+        return real(pd, registration.ffi.cast("void *", backing.address), 4096, backing.address, 1)
 
     for feature in "DMABUF", "ON_DEMAND_PAGING", "IMPLICIT_ODP":
         monkeypatch.setitem(device._capabilities._known, ibpy.Feature[feature], True)

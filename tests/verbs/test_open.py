@@ -8,7 +8,7 @@ import pytest
 import ibpy
 from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
-from ibpy.verbs import _choose
+from ibpy.verbs._devices import selection
 from ibpy.verbs._library import Library
 from tests.verbs.processes import run_script
 
@@ -42,7 +42,7 @@ def test_without_libibverbs_the_embedded_device_still_opens(tmp_path):
 def test_the_embedded_device_is_never_picked_silently(monkeypatch):
     monkeypatch.delenv("IBPY_DEVICE", raising=False)
     monkeypatch.setattr(
-        _choose, "devices", lambda: [ibpy.DeviceInfo("soft0", 1, ibpy.Transport.IB)]
+        selection, "devices", lambda: [ibpy.DeviceInfo("soft0", 1, ibpy.Transport.IB)]
     )
     with pytest.raises(ibpy.NoDevice, match="no RDMA device found.*IBPY_DEVICE=soft0.*--on vm"):
         ibpy.open()

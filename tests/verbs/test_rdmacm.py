@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 
 import ibpy
-from ibpy import Gid
-from ibpy.verbs import _rdmacm
-from ibpy.verbs._rdmacm_address import GidAddress, IpAddress, interface_of
-from ibpy.verbs._rdmacm_groups import Groups
-from ibpy.verbs._rdmacm_route import resolve_route
+from ibpy import Gid, _rdmacm
+from ibpy._rdmacm.address import GidAddress, IpAddress, interface_of
+from ibpy._rdmacm.multicast import Groups
+from ibpy._rdmacm.route import resolve_route
 
 guest = pytest.mark.guest
 GROUP = "239.1.2.3"

@@ -9,16 +9,16 @@ from contextlib import suppress
 
 from ibpy import mad
 from ibpy._errors import Error
-from ibpy.mad import _smp
+from ibpy.mad._internal import smp
 
 
 def main() -> None:
     found = {}
-    with mad.open() as port, port.agent(*_smp.LID_ROUTED) as agent:
+    with mad.open() as port, port.agent(*smp.LID_ROUTED) as agent:
         for lid in sys.argv[1:]:
             with suppress(Error):
-                info = _smp.port_info(agent, int(lid))
-                pkeys = _smp.pkeys(agent, int(lid))
+                info = smp.port_info(agent, int(lid))
+                pkeys = smp.pkeys(agent, int(lid))
                 found[lid] = {"sm_sl": info.sm_sl, "mtu": info.mtu, "pkeys": pkeys}
     json.dump(found, sys.stdout)
 

@@ -13,8 +13,8 @@ from ibpy._text import in_range, quoted
 from ibpy.lab.soft._hold import Hold
 from ibpy.lab.soft._native import SERVICE_LEVELS, Settings, Trigger, controls
 from ibpy.lab.soft._spec import PortSpec, load, store
-from ibpy.verbs._enums import EventType
-from ibpy.verbs._identifiers import GidLike
+from ibpy.verbs import EventType
+from ibpy.verbs._internal import GidLike
 
 _TRAFFIC = ("tx_packets", "tx_bytes", "rx_packets", "rx_bytes")
 _EVENT_FOR_CHANGE = {

@@ -9,7 +9,8 @@ from typing import TypeVar
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int, quoted
 from ibpy.lab.soft._native import GID_TABLE, HOST_NAME, PKEY_TABLE, Settings
-from ibpy.verbs._identifiers import DEFAULT_PKEY, Gid, GidLike, parse_guid, parse_pkey
+from ibpy.verbs import Gid
+from ibpy.verbs._internal import DEFAULT_PKEY, GidLike, parse_guid, parse_pkey
 
 NO_GID = Gid(bytes(16))
 

@@ -1,0 +1,123 @@
+"""Asks rdma_cm for the path to another port, as it would before connecting."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import os
+import time
+from typing import TYPE_CHECKING
+
+from ibpy._errors import VerbsError
+from ibpy._rdmacm.address import GidAddress, IpAddress
+from ibpy._rdmacm.identifier import EventType, Id, NoRoute, Option, PortSpace, require
+from ibpy._text import in_range
+from ibpy.verbs import Gid, LinkLayer, Path, Transport
+from ibpy.verbs._internal import DEFAULT_PKEY, GidLike
+
+if TYPE_CHECKING:
+    from ibpy.verbs import Port
+
+# The kernel misses an ARP reply that comes at once, and looks again only when the try is over.
+_ADDRESS_TRIES = (0.02, 0.1, 0.4, 1.0)
+_ROUTE_TIMEOUT = 2.0
+
+
+def resolve_route(
+    port: Port,
+    destination: GidLike,
+    *,
+    source: GidLike | None = None,
+    traffic_class: int = 0,
+    service_id: int = 0,
+    pkey: int = DEFAULT_PKEY,
+    timeout: float = 2.0,
+) -> Path:
+    """The path from `port` to `destination`, with the SL that the kernel would use.
+
+    On Ethernet the kernel derives the SL from `traffic_class`, the IP type of service.
+    On InfiniBand it asks the SA, which also weighs `service_id` and `pkey`.
+
+    Raises:
+        Unavailable: rdma_cm is missing, or does not know the device.
+        NoRoute: the destination cannot be reached from this port.
+        Timeout: no answer came in time.
+    """
+    require(port.device.name)
+    deadline = time.monotonic() + timeout
+    dgid = Gid(destination)
+    local: IpAddress | GidAddress | None
+    remote: IpAddress | GidAddress
+    if is_infiniband(port):
+        space = PortSpace.IB
+        local = GidAddress(port.select_gid(address=source).gid, pkey)
+        remote = GidAddress(dgid, pkey, service_id)
+    else:
+        space = PortSpace.TCP
+        local = source_address(port, source=source, peer=dgid)
+        remote = IpAddress(dgid.ip, ifindex=local.ifindex if local else 0)
+
+    with Id(space) as cm_id:
+        cm_id.set_option(Option.TYPE_OF_SERVICE, in_range("traffic_class", traffic_class, 0, 255))
+        if local:
+            cm_id.bind(local)
+        resolve(cm_id, remote, deadline)
+        if cm_id.port != (port.device.name, port.number):
+            raise NoRoute(errno.ENETUNREACH, f"the route to {remote} is not on {port.device.name}")
+        return route_of(cm_id, port, traffic_class)
+
+
+def resolve(cm_id: Id, destination: IpAddress | GidAddress, deadline: float) -> None:
+    """Resolves the address, and then the route."""
+    try:
+        for seconds in _ADDRESS_TRIES:
+            cm_id.resolve_address(destination, seconds)
+            event = cm_id.wait(deadline, f"resolve {destination}")
+            if event.errno != errno.ETIMEDOUT:
+                break
+        if event.type is EventType.ADDR_RESOLVED:
+            cm_id.resolve_route(_ROUTE_TIMEOUT)
+            event = cm_id.wait(deadline, f"find a route to {destination}")
+    except VerbsError as error:
+        raise _no_route(error.errno or errno.EIO, destination) from None
+    if event.type is not EventType.ROUTE_RESOLVED:
+        raise _no_route(event.errno, destination)
+
+
+def source_address(port: Port, *, source: GidLike | None, peer: Gid) -> IpAddress | None:
+    """The address to bind to so that traffic to `peer` leaves by `port`.
+
+    Only RoCE lists a port's IP addresses among its GIDs. Elsewhere the routing table decides.
+    """
+    if port.device.transport is Transport.IWARP or is_infiniband(port):
+        return None if source is None else IpAddress(Gid(source).ip)
+    entry = port.select_gid(address=source, peer=peer)
+    return IpAddress(entry.gid.ip, ifindex=entry.ifindex)
+
+
+def route_of(cm_id: Id, port: Port, traffic_class: int = 0) -> Path:
+    """The path of a resolved identifier. On iWARP it is made up of the two IP addresses."""
+    if path := cm_id.path:
+        # On RoCE the kernel keeps a MAC address where the LIDs would be.
+        return path if is_infiniband(port) else dataclasses.replace(path, dlid=0, slid=0)
+    return Path(
+        dgid=Gid(cm_id.destination.ip),
+        sgid=Gid(cm_id.source.ip),
+        sl_source="route",
+        mtu=port.query().active_mtu,
+        traffic_class=traffic_class,
+    )
+
+
+def is_infiniband(port: Port) -> bool:
+    return port.query().link_layer is LinkLayer.INFINIBAND
+
+
+def _no_route(code: int, destination: IpAddress | GidAddress) -> NoRoute:
+    if code == errno.ETIMEDOUT:
+        code, cause = errno.EHOSTUNREACH, "nothing answers at that address"
+    elif code == errno.ENODEV:
+        cause = "its network interface has no RDMA device"
+    else:
+        cause = os.strerror(code)
+    return NoRoute(code, f"rdma_cm finds no route to {destination}: {cause}")

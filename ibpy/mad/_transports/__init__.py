@@ -1,0 +1,1 @@
+"""What carries MADs: the kernel, the ibsim simulator, or memory."""

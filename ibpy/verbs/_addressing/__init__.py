@@ -1,0 +1,1 @@
+"""From a peer or a path to what the device takes: address vectors and handles."""

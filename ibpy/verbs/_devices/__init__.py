@@ -1,0 +1,1 @@
+"""Devices and their ports: finding, opening, capabilities and events."""

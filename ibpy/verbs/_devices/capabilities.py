@@ -1,0 +1,102 @@
+"""What a device can do: read from its attributes where they say, and tried where they do not."""
+
+from __future__ import annotations
+
+import errno
+import os
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
+
+from ibpy._errors import NotSupported, VerbsError
+from ibpy.verbs._enums import Feature, QPType, Transport
+from ibpy.verbs._failures import call, make
+from ibpy.verbs._shim import ffi, lib
+
+if TYPE_CHECKING:
+    from ibpy.verbs._devices.device import Device
+
+_WINDOW_FLAGS = {1: 1 << 17, 2: 1 << 23 | 1 << 24}  # IBV_DEVICE_MEM_WINDOW, and its TYPE_2A | 2B
+_ODP, _IMPLICIT_ODP = 1, 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """A device's limits and identity, named as in `struct ibv_device_attr`."""
+
+    fw_ver: str
+    vendor_id: int
+    vendor_part_id: int
+    max_mr_size: int
+    max_mr: int
+    max_mw: int
+    max_pd: int
+    max_ah: int
+    max_qp: int
+    max_qp_wr: int
+    max_sge: int
+    max_sge_rd: int
+    max_qp_rd_atom: int
+    max_qp_init_rd_atom: int
+    max_cq: int
+    max_cqe: int
+    max_srq: int
+    max_srq_wr: int
+    max_srq_sge: int
+    max_mcast_grp: int
+    hca_core_clock: int
+    """The rate of completion timestamps in kHz, or 0."""
+
+
+class Capabilities:
+    def __init__(self, device: Device) -> None:
+        basic, extended = (
+            ffi.new("struct ibv_device_attr *"),
+            ffi.new("struct ibv_device_attr_ex *"),
+        )
+        call(device._library, "ibv_query_device", device, device._native, basic)
+        lib.shim_query_device_ex(device._native, extended)  # all zero where there is none
+        self.limits = Limits(
+            fw_ver=os.fsdecode(ffi.string(basic.fw_ver)),
+            hca_core_clock=extended.hca_core_clock,
+            **{f.name: getattr(basic, f.name) for f in fields(Limits)[1:-1]},
+        )
+        self.port_count: int = basic.phys_port_cnt
+        self.window_types = {
+            t for t, flag in _WINDOW_FLAGS.items() if basic.device_cap_flags & flag
+        }
+        infiniband_transport = device.transport != Transport.IWARP
+        self._known: dict[Feature, bool] = {
+            Feature.DIRECT_CONNECT: infiniband_transport,
+            Feature.IMMEDIATE: infiniband_transport,
+            Feature.ATOMICS: bool(basic.atomic_cap),
+            Feature.SRQ: basic.max_srq > 0,
+            Feature.MULTICAST: basic.max_mcast_grp > 0,
+            Feature.MEMORY_WINDOWS: 2 in self.window_types,
+            Feature.CQ_MODERATION: extended.cq_mod_caps.max_cq_count > 0,
+            Feature.TIMESTAMPS: bool(extended.completion_timestamp_mask),
+            Feature.ON_DEMAND_PAGING: bool(extended.odp_caps.general_caps & _ODP),
+            Feature.IMPLICIT_ODP: bool(extended.odp_caps.general_caps & _IMPLICIT_ODP),
+        }
+
+    def has(self, device: Device, feature: Feature) -> bool:
+        if feature not in self._known:
+            try:
+                _try_feature(device, feature)
+                self._known[feature] = True
+            except NotSupported:
+                self._known[feature] = False
+        return self._known[feature]
+
+
+def _try_feature(device: Device, feature: Feature) -> None:
+    with device.alloc_pd() as pd, device.create_cq(2) as cq:
+        if feature == Feature.CQ_RESIZE:
+            cq.resize(4)
+        elif feature == Feature.DMABUF:
+            try:  # only a driver that has the verb gets as far as the descriptor
+                make(device._library, "ibv_reg_dmabuf_mr", device, pd._native, 0, 4096, 0, -1, 0)
+            except VerbsError as error:
+                if error.errno not in (errno.EBADF, errno.EINVAL):
+                    raise
+        else:
+            pd.create_qp(QPType[feature.name], send_cq=cq, recv_cq=cq, max_send_wr=1, max_recv_wr=1)

@@ -1,0 +1,130 @@
+"""An open device: the root of every other object."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+
+from ibpy._errors import InvalidArgument, NoDevice, NotSupported
+from ibpy._text import in_range, printable
+from ibpy.verbs._devices.capabilities import Capabilities, Limits
+from ibpy.verbs._devices.events import EventSource, EventStream
+from ibpy.verbs._devices.loader import open_context
+from ibpy.verbs._devices.port import Port
+from ibpy.verbs._enums import Feature, PortState, Transport
+from ibpy.verbs._memory.pd import ProtectionDomain
+from ibpy.verbs._queues.channel import CompletionChannel
+from ibpy.verbs._queues.cq import CompletionQueue
+from ibpy.verbs._resource import Resource, expect
+
+
+class Device(Resource):
+    """An RDMA device, with one of its ports chosen. `ibpy.open` makes one."""
+
+    name: str
+    guid: int
+    transport: Transport
+    limits: Limits
+    comp_vectors: int
+    """How many interrupt vectors CQs can be spread over."""
+
+    def __init__(self, name: str, port: int | None, gid_index: int | None) -> None:
+        self._gid_index = None if gid_index is None else in_range("gid_index", gid_index, 0, 255)
+        self._shared_pd: ProtectionDomain | None = None
+        self._lock = threading.RLock()
+        self._events = EventSource()
+        with self._creating():
+            self._library, info, context = open_context(name)
+            self._adopt(context, printable(name))
+            self.name, self.guid, self.transport = info.name, info.guid, info.transport
+            self.comp_vectors = context.num_comp_vectors
+            self._async_fd: int = context.async_fd
+            os.set_blocking(self._async_fd, False)
+            self._capabilities = Capabilities(self)
+            self.limits = self._capabilities.limits
+            self._port_number = self._choose_port(port)
+            if gid_index is not None:
+                self.port.select_gid()
+
+    @property
+    def ports(self) -> list[Port]:
+        """All its ports."""
+        return [Port(self, number) for number in range(1, self._capabilities.port_count + 1)]
+
+    @property
+    def port(self) -> Port:
+        """The port that QPs use: the one named, or else the first that was active at `open`."""
+        return Port(self, self._port_number)
+
+    @property
+    def shared_pd(self) -> ProtectionDomain:
+        """One PD for all callers who choose to share.
+
+        Any peer of any QP in it can use every remote key made in it, and whoever closes it
+        closes it for all.
+        """
+        with self._lock:
+            if self._shared_pd is None or self._shared_pd.closed:
+                self._shared_pd = self.alloc_pd()
+            return self._shared_pd
+
+    def supports(self, feature: Feature) -> bool:
+        """Whether using `feature` would work, rather than raise NotSupported."""
+        expect("feature", feature, Feature)
+        with self._hold():
+            return self._capabilities.has(self, feature)
+
+    def require(self, feature: Feature) -> None:
+        """Raises NotSupported, naming the device and the feature, unless it is supported."""
+        if not self.supports(feature):
+            raise self._lacks(feature.value)
+
+    def alloc_pd(self) -> ProtectionDomain:
+        """Makes a protection domain, from which regions and queue pairs are made."""
+        return ProtectionDomain(self)
+
+    def create_channel(self) -> CompletionChannel:
+        """Makes a channel that several CQs can share."""
+        return CompletionChannel(self)
+
+    def create_cq(
+        self,
+        size: int,
+        *,
+        channel: CompletionChannel | None = None,
+        vector: int = 0,
+        timestamps: bool = False,
+    ) -> CompletionQueue:
+        """Makes a completion queue for `size` outstanding requests.
+
+        Its events go to `channel`, or to a channel of its own, through interrupt `vector`.
+        """
+        return CompletionQueue(self, size, channel, vector, timestamps)
+
+    def events(self) -> EventStream:
+        """Subscribes to the device's asynchronous events. Every stream gets every event."""
+        return EventStream(self)
+
+    def _lacks(self, what: str) -> NotSupported:
+        return NotSupported(errno.EOPNOTSUPP, f"{what}: not supported by {self}")
+
+    def _within_limit(self, name: str, value: int, lowest: int, most: int) -> int:
+        number = in_range(name, value, lowest, 2**63)
+        if number > most:
+            raise InvalidArgument(f"{name} is {number}, but {self} allows at most {most}")
+        return number
+
+    def _choose_port(self, wanted: int | None) -> int:
+        ports = self.ports
+        if wanted is None:
+            active = (p.number for p in ports if len(ports) == 1 or p.state == PortState.ACTIVE)
+            return next(active, 1)
+        if wanted > len(ports):
+            numbers = ", ".join(str(port.number) for port in ports)
+            raise NoDevice(errno.ENODEV, f"{self} has no port {wanted}; choose from {numbers}")
+        return wanted
+
+    def _free(self) -> None:
+        self._shared_pd = None
+        self._destroy_native(self._library, "ibv_close_device")

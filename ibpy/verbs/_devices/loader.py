@@ -1,0 +1,125 @@
+"""Finds devices: in libibverbs, or in the embedded library, which has the same interface.
+
+This is the only module that tells the two apart.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ibpy._errors import NoDevice, NotSupported
+from ibpy._text import printable, quoted
+from ibpy.verbs import _shim
+from ibpy.verbs._enums import Transport
+from ibpy.verbs._failures import make
+from ibpy.verbs._library import Library
+from ibpy.verbs._shim import ffi, lib
+
+HOW_TO_GET_A_DEVICE = (
+    "name the embedded device (IBPY_DEVICE=soft0), or run under `ibpy lab run --on host` or "
+    "`--on vm` for real rxe and siw"
+)
+
+_EMBEDDED_FILE = os.path.join(os.path.dirname(_shim.__file__), "libibpy-soft.so")  # noqa: PTH118, PTH120
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """A device that can be opened."""
+
+    name: str
+    guid: int
+    transport: Transport
+
+
+def is_embedded(name: str) -> bool:
+    return name.startswith("soft") and name[4:].isdigit()
+
+
+@cache
+def system_library() -> Library:
+    library = Library(
+        "libibverbs.so.1",
+        "ibpy_verbs",
+        package="libibverbs1 and ibverbs-providers (Debian, Ubuntu) or libibverbs (Fedora, RHEL)",
+    )
+    # Old kernels let a fork detach registered pages from the device, unless this comes first.
+    if library.has("ibv_is_fork_initialized") and (
+        library.ibv_is_fork_initialized() == lib.IBV_FORK_DISABLED
+    ):
+        library.ibv_fork_init()
+    return library
+
+
+@cache
+def _embedded_library() -> Library:
+    return Library(_EMBEDDED_FILE, "ibpy_verbs", package="ibpy again")
+
+
+def hides_pages_from_children(library: Library) -> bool:
+    return library.has("ibv_is_fork_initialized") and bool(
+        library.ibv_is_fork_initialized() == lib.IBV_FORK_ENABLED
+    )
+
+
+@contextmanager
+def _listed(library: Library) -> Iterator[dict[DeviceInfo, Any]]:
+    count = ffi.new("int *")
+    ffi.errno = 0
+    natives = library.ibv_get_device_list(count)
+    if not natives:
+        if ffi.errno not in (0, errno.ENOSYS):  # ENOSYS: the kernel has no RDMA support
+            raise NoDevice(ffi.errno, f"cannot list RDMA devices: {os.strerror(ffi.errno)}")
+        yield {}
+        return
+    try:
+        yield {
+            DeviceInfo(
+                os.fsdecode(ffi.string(native.name)),
+                int.from_bytes(
+                    ffi.buffer(ffi.new("__be64 *", library.ibv_get_device_guid(native)))
+                ),
+                Transport(native.transport_type),
+            ): native
+            for native in natives[0 : count[0]]
+        }
+    finally:
+        library.ibv_free_device_list(natives)
+
+
+def devices() -> list[DeviceInfo]:
+    """The devices that libibverbs offers, by name. The embedded ones are there only in a lab.
+
+    Raises:
+        NotSupported: libibverbs is not installed.
+    """
+    with _listed(system_library()) as listed:
+        return sorted(listed, key=lambda info: info.name)
+
+
+def _libraries_for(name: str) -> Iterator[Library]:
+    try:
+        yield system_library()
+    except NotSupported:
+        if not is_embedded(name):
+            raise
+    if is_embedded(name):
+        yield _embedded_library()
+
+
+def open_context(name: str) -> tuple[Library, DeviceInfo, Any]:
+    known: set[str] = set()
+    for library in _libraries_for(name):
+        with _listed(library) as listed:
+            for info, native in listed.items():
+                if info.name == name:
+                    return library, info, make(library, "ibv_open_device", name, native)
+                known.add(printable(info.name))
+    choices = f"choose from {', '.join(sorted(known))}" if known else HOW_TO_GET_A_DEVICE
+    raise NoDevice(errno.ENODEV, f"there is no RDMA device {quoted(name)}; {choices}")

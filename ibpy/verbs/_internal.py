@@ -1,0 +1,49 @@
+"""What other packages of ibpy may use of `verbs`, beyond its public names."""
+
+from ibpy.verbs._addressing.routing import _warn_no_sa
+from ibpy.verbs._devices.inventory import describe, interface_of
+from ibpy.verbs._devices.loader import HOW_TO_GET_A_DEVICE, is_embedded
+from ibpy.verbs._devices.selection import prove_usable
+from ibpy.verbs._failures import MEMLOCK_FIX
+from ibpy.verbs._identifiers import (
+    DEFAULT_PKEY,
+    FULL_MEMBER,
+    LINK_LOCAL_PREFIX,
+    GidLike,
+    format_guid,
+    parse_guid,
+    parse_pkey,
+    same_partition,
+)
+from ibpy.verbs._library import Library
+from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, SLSource, mtu_code, rate_code
+from ibpy.verbs._resource import Resource, expect
+from ibpy.verbs._shim import ffi, lib
+
+__all__ = [
+    "DEFAULT_PKEY",
+    "FULL_MEMBER",
+    "GBPS_BY_CODE",
+    "HOW_TO_GET_A_DEVICE",
+    "LINK_LOCAL_PREFIX",
+    "MEMLOCK_FIX",
+    "MTU_BY_CODE",
+    "GidLike",
+    "Library",
+    "Resource",
+    "SLSource",
+    "_warn_no_sa",
+    "describe",
+    "expect",
+    "ffi",
+    "format_guid",
+    "interface_of",
+    "is_embedded",
+    "lib",
+    "mtu_code",
+    "parse_guid",
+    "parse_pkey",
+    "prove_usable",
+    "rate_code",
+    "same_partition",
+]

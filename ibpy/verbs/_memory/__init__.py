@@ -1,0 +1,1 @@
+"""Protection domains, regions and windows."""

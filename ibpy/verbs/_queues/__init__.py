@@ -1,0 +1,1 @@
+"""Completion queues, queue pairs and shared receive queues."""

@@ -1,0 +1,186 @@
+"""Completion queues. Polling is the ring's; waiting and the control path are here."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import threading
+import time
+from collections.abc import Collection
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ibpy._errors import InvalidArgument, NotSupported, Timeout, VerbsError
+from ibpy._text import in_range
+from ibpy.verbs import _ring
+from ibpy.verbs._enums import Feature
+from ibpy.verbs._failures import call, check_completions, make
+from ibpy.verbs._queues.channel import CompletionChannel
+from ibpy.verbs._resource import Resource, expect
+from ibpy.verbs._ring import Completion
+from ibpy.verbs._shim import ffi, lib
+from ibpy.verbs._waiting import deadline_after
+
+if TYPE_CHECKING:
+    from ibpy.verbs._devices.device import Device
+
+_ENTRY_SIZE = 64
+_SPINS_PER_EVENT_CHECK = 64
+_numbers = itertools.count(1)
+
+
+@_ring.own_hot_methods
+class CompletionQueue(Resource, _ring.CompletionQueue):
+    """Where the outcome of each request arrives. It cannot overrun: such a post is refused."""
+
+    device: Device
+    channel: CompletionChannel
+
+    def __init__(
+        self,
+        device: Device,
+        size: int,
+        channel: CompletionChannel | None,
+        vector: int,
+        timestamps: bool,
+    ) -> None:
+        size = device._within_limit("size", size, 1, device.limits.max_cqe)
+        vector = device._within_limit("vector", vector, 0, max(device.comp_vectors - 1, 0))
+        if timestamps:
+            device.require(Feature.TIMESTAMPS)
+        if channel is not None:
+            expect("channel", channel, CompletionChannel)
+            if channel.device is not device:
+                raise InvalidArgument(f"{channel} was not made from this handle of {device}")
+        self.device = device
+        self.channel = channel or device.create_channel()
+        self._owns_channel = channel is None
+        self._timestamps = timestamps
+        self._resizing = threading.Lock()
+        try:
+            with self._creating(device, self.channel):
+                self._set_size(size, timestamps)
+                self._adopt(self._make(size, vector), f"CQ {next(_numbers)} on {device}")
+        except BaseException:
+            self._close_own_channel()
+            raise
+
+    def wait(
+        self, n: int = 1, timeout: float | None = None, check: bool = True, *, spin: bool = False
+    ) -> list[Completion]:
+        """Returns `n` completions, sleeping or, with `spin`, polling until they have arrived.
+
+        Raises:
+            Timeout: fewer arrived in `timeout` seconds. Those stay for the next call.
+            CompletionError: with `check`, as soon as one has failed.
+            ClosedError: the CQ is closed, by another thread too.
+        """
+        deadline = deadline_after(timeout)
+        taken = self._take_now(n, check)
+        if taken is None and spin:
+            taken = self._spin_until(n, check, deadline)
+        elif taken is None:
+            taken = self.channel._room.wait(self, partial(self._attempt, n, check), deadline)
+        return self._outcome(taken, n, timeout, check)
+
+    async def wait_async(
+        self, n: int = 1, timeout: float | None = None, check: bool = True
+    ) -> list[Completion]:
+        """`wait` for asyncio. Cancelling it loses nothing."""
+        deadline = deadline_after(timeout)
+        taken = self._take_now(n, check)
+        if taken is None:
+            attempt = partial(self._attempt, n, check)
+            taken = await self.channel._room.wait_async(self, attempt, deadline)
+        return self._outcome(taken, n, timeout, check)
+
+    def resize(self, size: int) -> None:
+        """Changes how many completions it holds, keeping those that it has."""
+        size = self.device._within_limit("size", size, 1, self.device.limits.max_cqe)
+        with self._hold(), self._resizing:
+            old_size = self.size
+            self._set_size(min(size, old_size), self._timestamps)  # posts go on meanwhile
+            try:
+                call(self.device._library, "ibv_resize_cq", self, self._native, size)
+            except VerbsError as error:
+                self._set_size(old_size, self._timestamps)
+                if isinstance(error, NotSupported):
+                    raise self.device._lacks(Feature.CQ_RESIZE.value) from None
+                raise
+            self._set_size(size, self._timestamps)
+
+    def moderate(self, count: int, microseconds: int) -> None:
+        """Holds an event back until `count` completions have arrived or that time has passed."""
+        self.device.require(Feature.CQ_MODERATION)
+        count = in_range("count", count, 0, 0xFFFF)
+        microseconds = in_range("microseconds", microseconds, 0, 0xFFFF)
+        with self._hold():
+            call(lib, "shim_moderate_cq", self, self._native, count, microseconds)
+
+    def _make(self, size: int, vector: int) -> Any:
+        device, context, pins = self.device, self.device._native, size * _ENTRY_SIZE
+        events = self.channel._native, vector
+        if self._timestamps:
+            return make(
+                lib, "shim_create_timestamped_cq", device, context, size, *events, pins=pins
+            )
+        library = device._library
+        return make(library, "ibv_create_cq", device, context, size, ffi.NULL, *events, pins=pins)
+
+    def _take_now(self, n: int, check: bool) -> list[Completion] | None:
+        if type(n) is not int or not 0 <= n <= self.size:
+            in_range(f"n, for a wait on {self},", n, 0, self.size)
+        return self._take_all(n, check)
+
+    def _attempt(self, n: int, check: bool, ready: Collection[int]) -> list[Completion] | None:
+        """Arming promises an event only for later completions, so a look always follows it."""
+        if ready:
+            self._require_open()
+            if self.channel._fd in ready:
+                self.channel._absorb_event(self)
+            if (taken := self._take_all(n, check)) is not None:
+                return taken
+        self.arm()
+        if (taken := self._take_all(n, check)) is None:
+            self._check_health(ready)
+        return taken
+
+    def _spin_until(self, n: int, check: bool, deadline: float) -> list[Completion] | None:
+        for spins in itertools.count(1):
+            self._spin()
+            if (taken := self._take_all(n, check)) is not None or time.monotonic() >= deadline:
+                break
+            if spins % _SPINS_PER_EVENT_CHECK == 0:
+                self._check_health([self.device._async_fd])
+        return taken
+
+    def _check_health(self, ready: Collection[int]) -> None:
+        self.channel._check_device(ready)
+        if self in self.device._events.overrun:
+            raise VerbsError(errno.EOVERFLOW, f"{self} has overrun and is unusable; make a new one")
+
+    def _outcome(
+        self, taken: list[Completion] | None, n: int, timeout: float | None, check: bool
+    ) -> list[Completion]:
+        if taken is None:
+            raise Timeout(f"{self} had {self._ready} of {n} completions after {timeout} s")
+        if check:
+            check_completions(taken)
+        return taken
+
+    def _announce(self) -> None:
+        """Stands in for the event of a completion that did not come from the device."""
+        self.channel._passed_on[self._key] = None
+        self._wake()
+
+    def _close_own_channel(self) -> None:
+        if self._owns_channel:
+            self.channel.close()
+
+    def _wake(self) -> None:
+        self.channel._wake()
+
+    def _free(self) -> None:
+        self._destroy_native(self.device._library, "ibv_destroy_cq")
+        self.channel._passed_on.pop(self._key, None)
+        self._close_own_channel()
