@@ -1,7 +1,6 @@
 """Connected queue pairs with chosen options, and the few steps that most verbs tests share."""
 
 import random
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -65,14 +64,6 @@ def deliver(a, b, data=b"ping"):
     a.post_send(data)
     one(a.send_cq)
     return bytes(inbox.view[: one(b.recv_cq).byte_len])
-
-
-def eventually(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
-    return result
 
 
 def next_event(events, event_type, patience=PATIENCE):

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -19,6 +18,7 @@ from ibpy.bench._protocol import VERSION, Request, Setup
 from ibpy.bench._remote import Address, Greeting, connect
 from ibpy.completion import STRATEGIES
 from tests.bench.command import BRIEFLY, CQ, ONE_CELL, finished
+from tests.waiting import eventually
 
 VERBS = ["--workload=verbs", "--layout=split", "--sender=each"]
 
@@ -97,10 +97,7 @@ def test_a_server_that_dies_in_the_handshake_or_is_not_there(start):
 
 
 def await_traffic(soft):
-    deadline = time.monotonic() + 60
-    while soft.port("soft0").counters()["tx_packets"] < 100:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    eventually(lambda: soft.port("soft0").counters()["tx_packets"] >= 100)
 
 
 @pytest.mark.parametrize(("turn", "strategy"), list(enumerate(STRATEGIES)))

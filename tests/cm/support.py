@@ -8,10 +8,10 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pytest
@@ -20,6 +20,7 @@ import ibpy
 import ibpy.cm
 import ibpy.lab
 from ibpy.cm._devices import _pool
+from tests.waiting import eventually
 
 PATIENCE = 60
 LAB = ibpy.lab.current()
@@ -40,13 +41,6 @@ def carries(sender, receiver, message=b"hello"):
     sender.send_cq.wait(1, PATIENCE)
     [done] = receiver.recv_cq.wait(1, PATIENCE)
     return bytes(receiver.context.view[: done.byte_len]) == message
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never came to pass"
-        time.sleep(0.01)
 
 
 def ip(arguments):
@@ -120,10 +114,9 @@ def nothing_left_behind():
     eventually(quiet)
     before = census()
     yield
-    deadline = time.monotonic() + PATIENCE
-    while (extra := _surplus(census(), before)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not extra
+    with suppress(AssertionError):  # the next line says what is left
+        eventually(lambda: not _surplus(census(), before))
+    assert not _surplus(census(), before)
 
 
 def _surplus(after, before):

@@ -6,7 +6,7 @@ bytes to. The server answers each offer with an empty one. `rping -V` compares t
 
 import shutil
 import struct
-import time
+from contextlib import suppress
 
 import pytest
 
@@ -14,6 +14,7 @@ import ibpy
 import ibpy.cm
 from ibpy import Access
 from tests.lab.soft.support import running
+from tests.waiting import eventually
 
 from .support import PATIENCE
 
@@ -51,16 +52,13 @@ def test_an_ibpy_client_against_the_rping_server(rdmacm_net):
     net = rdmacm_net
     with net.listen() as free:
         address = free.address
+
+    def connect():
+        with suppress(ibpy.cm.Refused):
+            return ibpy.cm.connect(address, **net.connecting(setup=setup, split_cqs=True))
+
     with rping("-s", *address) as server:
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            try:
-                conn = ibpy.cm.connect(address, **net.connecting(setup=setup, split_cqs=True))
-                break
-            except ibpy.cm.Refused:
-                assert time.monotonic() < deadline
-                time.sleep(0.1)
-        with conn:
+        with eventually(connect) as conn:
             source = conn.pd.alloc(SIZE, Access.REMOTE_READ)
             sink = conn.pd.alloc(SIZE, Access.REMOTE_WRITE)
             for number in range(ROUNDS):

@@ -2,22 +2,15 @@
 
 import struct
 import threading
-import time
 import zlib
 
 import ibpy
 from ibpy.completion import Engine, Transmit
+from tests.waiting import eventually
 
 PATIENCE = 30
 SLOT = 64
 HEADER = struct.Struct("<II")
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def message(number):
@@ -75,10 +68,10 @@ class End:
                     self.last_returned = max(self.last_returned, completion.wr_id)
 
     def await_received(self, count):
-        until(lambda: self.engine.check() or len(self.received) >= count)
+        eventually(lambda: self.engine.check() or len(self.received) >= count)
 
     def await_buffers(self):
-        until(lambda: self.engine.check() or self.last_returned == self.to_send - 1)
+        eventually(lambda: self.engine.check() or self.last_returned == self.to_send - 1)
 
 
 def exchange(a, b, count):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
-from tests.completion.rig import until
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.rdma("direct_connect")
 
@@ -36,7 +36,7 @@ def test_a_full_send_queue_drains_with_no_inbound_packet(connect, layout, strate
     a, b = connect(start=False, layout=layout, strategy=strategy, depth=4)
     a.engine.start()
     a.send(20)  # b posts no new receive until it starts, so a must stall
-    until(lambda: a.posted == 8 and a.engine.counters().stalls)
+    eventually(lambda: a.posted == 8 and a.engine.counters().stalls)
     b.engine.start()
     b.await_received(20)
     a.await_buffers()

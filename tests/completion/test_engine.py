@@ -11,7 +11,8 @@ import pytest
 
 import ibpy
 from ibpy.completion import LAYOUTS, STRATEGIES, Adaptive, Batched, Engine, Strategy, Transmit
-from tests.completion.rig import PATIENCE, End, until
+from tests.completion.rig import PATIENCE, End
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.rdma("direct_connect")
 
@@ -35,7 +36,7 @@ def test_an_exception_in_a_handler_stops_the_engine_and_reaches_the_owner(connec
     b.before_batch = fail
     a.send(1)
     assert errors.get(timeout=PATIENCE) is b.engine.error
-    until(lambda: not any(worker.is_alive() for worker in b.engine._workers))
+    eventually(lambda: not any(worker.is_alive() for worker in b.engine._workers))
     with pytest.raises(ZeroDivisionError):
         b.engine.check()
     assert errors.empty()
@@ -45,7 +46,7 @@ def test_without_on_error_close_raises_it_once(rdma_device):
     engine = Engine(rdma_device, ignore)
     engine.add_source(fail)
     engine.start()
-    until(lambda: engine.error)
+    eventually(lambda: engine.error)
     with pytest.raises(ZeroDivisionError):
         engine.close()
     engine.close()
@@ -55,7 +56,7 @@ def test_without_on_error_close_raises_it_once(rdma_device):
 def test_a_strategy_without_run_says_so(rdma_device):
     with Engine(rdma_device, ignore, strategy=Strategy()) as engine:
         engine.start()
-        until(lambda: engine.error)
+        eventually(lambda: engine.error)
         with pytest.raises(NotImplementedError, match="must define run"):
             engine.check()
 
@@ -87,7 +88,7 @@ def test_a_handler_may_stop_its_engine_but_not_close_it(connect):
 
     b.before_batch = stop
     a.send(1)
-    until(lambda: not any(worker.is_alive() for worker in b.engine._workers))
+    eventually(lambda: not any(worker.is_alive() for worker in b.engine._workers))
     assert (b.received, b.engine.error) == ([0], None)
 
 
@@ -110,7 +111,7 @@ def test_a_source_follows_its_descriptor_unless_it_is_full(rdma_device, layout):
         assert [calls.get(timeout=PATIENCE) for _ in "ab"] == [(b"a", 7), (b"b", 7)]
         full.set()
         os.write(writable, b"c")
-        until(lambda: engine.counters().stalls)
+        eventually(lambda: engine.counters().stalls)
         before = engine.counters()
         time.sleep(0.2)
         assert (engine.counters() - before).cpu_seconds < 0.1
@@ -177,7 +178,7 @@ def test_a_handler_that_fails_while_the_caller_reaps_stops_the_engine_too(connec
     a, _ = connect(start=False, on_error=errors.put)
     a.before_batch = fail
     with pytest.raises(ibpy.ClosedError) as raised:
-        until(lambda: a.engine.send(a.qp, [b"x"]) < 0)
+        eventually(lambda: a.engine.send(a.qp, [b"x"]) < 0)
     assert raised.value.__cause__ is errors.get_nowait() is a.engine.error
 
 
@@ -188,6 +189,6 @@ def test_a_strategy_that_returns_is_an_error(rdma_device):
 
     with Engine(rdma_device, ignore, strategy=Brief()) as engine:
         engine.start()
-        until(lambda: engine.error)
+        eventually(lambda: engine.error)
         with pytest.raises(ibpy.Error, match="Brief returned early"):
             engine.check()

@@ -6,7 +6,8 @@ import time
 import pytest
 
 from ibpy.completion import Adaptive, Batched, Softirq, Strategy
-from tests.completion.rig import PATIENCE, exchange, message, until
+from tests.completion.rig import PATIENCE, exchange, message
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.rdma("direct_connect")
 
@@ -48,7 +49,7 @@ def test_softirqs_overlap_on_one_cq_and_so_reorder(connect):
     def hold_until_overtaken(done):
         b.before_batch = lambda done: None
         holding.set()
-        until(lambda: b.received)
+        eventually(lambda: b.received)
 
     b.before_batch = hold_until_overtaken
     a.send(1)
@@ -72,7 +73,7 @@ def test_only_napi_handles_with_events_off(connect, strategy, arms):
     a, b = connect(layout="split-lazy", strategy=strategy)
     seen = []
     b.before_batch = lambda done: seen.append(b.engine.counters())
-    until(lambda: b.engine.counters().arms == 1)
+    eventually(lambda: b.engine.counters().arms == 1)
     time.sleep(0.05)
     a.send(1)
     b.await_received(1)
@@ -87,7 +88,7 @@ def test_napi_polls_in_budgets_and_arms_only_after_a_short_round(connect):
     rounds = []
     b.before_batch = lambda done: rounds.append((len(done), b.engine.counters().arms))
     b.engine.start()
-    until(lambda: b.engine.counters().polls == 4)
+    eventually(lambda: b.engine.counters().polls == 4)
     assert rounds == [(4, 0), (4, 0), (2, 0)]
     counters = b.engine.counters()
     assert (counters.arms, counters.empty_polls, counters.interrupts) == (1, 1, 0)
@@ -113,7 +114,7 @@ def test_adaptive_spins_through_steady_traffic_and_then_sleeps(connect):
         time.sleep(0.1)
         return b.engine.counters().polls - polls <= 1  # the timer of the lazy send CQ
 
-    until(asleep)
+    eventually(asleep)
 
 
 def test_adaptive_stops_spinning_when_traffic_is_sparse():
@@ -132,7 +133,7 @@ def test_an_idle_engine_does_not_poll(connect, strategy):
         time.sleep(0.2)
         return (a.engine.counters() - before).polls == 0
 
-    until(at_rest)
+    eventually(at_rest)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_an_idle_engine_does_not_poll(connect, strategy):
 )
 def test_send_completions_raise_events_unless_the_layout_is_lazy(connect, layout, events):
     a, _ = connect(layout=layout, strategy="interrupt")
-    time.sleep(0.05)
+    eventually(lambda: a.engine.counters().arms >= (2 if layout == "split" else 1))
     for _ in range(5):
         a.send(1)
         a.await_buffers()
@@ -152,7 +153,7 @@ def test_a_lazy_timer_reaps_what_another_thread_posted(connect):
     a, _ = connect(layout="split-lazy")
     time.sleep(0.05)
     a.qp.post_send(message(0), wr_id=7)
-    until(lambda: a.last_returned == 7)
+    eventually(lambda: a.last_returned == 7)
 
 
 @pytest.mark.parametrize(("sender", "completions"), [("each", 16), (Batched(chain=5), 4)])

@@ -4,7 +4,8 @@ import pytest
 
 import ibpy
 from ibpy import EventType, QPState, QPType
-from tests.links import PATIENCE, deliver, eventually, next_event, one
+from tests.links import PATIENCE, deliver, next_event, one
+from tests.waiting import eventually
 
 
 @pytest.mark.rdma("srq")

@@ -15,13 +15,13 @@ from tests.ipoib.traffic import (
     arrives,
     daemon,
     drops,
-    eventually,
     iperf3,
     new_socket,
     ping,
     run,
     transfer,
 )
+from tests.waiting import eventually
 
 
 def connections(node):

@@ -16,7 +16,8 @@ from ibpy.lab.soft import SoftFabric
 from tests.ipoib import twin
 from tests.ipoib.stranger import stranger
 from tests.ipoib.test_frames import BAD_FRAMES
-from tests.ipoib.traffic import drops, eventually, new_socket, ping, run, transfer
+from tests.ipoib.traffic import drops, new_socket, ping, run, transfer
+from tests.waiting import eventually
 
 needs_ud = pytest.mark.rdma("ud")
 IPV4, IPV6 = b"\x08\0\0\0", b"\x86\xdd\0\0"

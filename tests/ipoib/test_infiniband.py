@@ -14,7 +14,8 @@ import ibpy.lab
 from ibpy.ipoib import Namespace
 from ibpy.lab.soft import SoftFabric
 from tests.ipoib.test_recovery import has_carrier, surviving
-from tests.ipoib.traffic import daemon, eventually, ping, run, transfer
+from tests.ipoib.traffic import daemon, ping, run, transfer
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.skipif(not shutil.which("ibsim"), reason="needs ibsim and OpenSM")
 

@@ -18,7 +18,8 @@ from ibpy.cli import main
 from ibpy.ipoib import Interface, LinkError, Namespace, _status, _tun, read_status
 from ibpy.ipoib._pair import linked_pair, node
 from ibpy.ipoib._settings import parse_host_port
-from tests.ipoib.traffic import daemon, eventually, ping
+from tests.ipoib.traffic import daemon, ping
+from tests.waiting import eventually
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ from tests.ipoib.traffic import (
     EMULATED,
     arrives,
     drops,
-    eventually,
     iperf3,
     new_socket,
     ping,
     run,
     transfer,
 )
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.rdma
 

@@ -8,24 +8,15 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from ibpy import lab
 from ibpy.ipoib import LinkError, read_status
+from tests.waiting import eventually
 
 EMULATED = getattr(lab.current(), "emulated", False)
 PATIENCE = 90 if EMULATED else 30
-
-
-def eventually(condition, timeout=PATIENCE):
-    """Waits until `condition()` is true, and returns that value."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not so after {timeout} s"
-        time.sleep(0.02)
-    return value
 
 
 def run(node, command, check=True, timeout=PATIENCE):

@@ -4,7 +4,8 @@ import os
 import re
 
 from ibpy.ipoib._pair import await_reachable, node
-from tests.ipoib.traffic import PATIENCE, eventually, ping, run
+from tests.ipoib.traffic import PATIENCE, ping, run
+from tests.waiting import eventually
 
 GUEST = int(os.environ["IBPY_LAB_GUEST"])
 OTHER = f"203.0.113.{2 - GUEST}"

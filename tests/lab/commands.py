@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from tests.waiting import eventually
+
 LAB_RUN = [sys.executable, "-m", "ibpy", "lab", "run"]
 
 # siw can overlook a connection's first message (docs/limits.md). Only that hang gets another try.
@@ -21,14 +23,6 @@ def lab_run(*arguments, **options):
     return subprocess.run([*LAB_RUN, *arguments], capture_output=True, **options)
 
 
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
-
-
 def children(pid):
     """The processes whose parent is `pid`."""
     pids = (int(folder.name) for folder in Path("/proc").glob("[0-9]*"))
@@ -38,7 +32,7 @@ def children(pid):
 def signal_another_thread(pid, number):
     """The kernel may pick any thread, and does pick another when two signals come together."""
     tasks = Path(f"/proc/{pid}/task")
-    threads = wait_until(lambda: {int(task.name) for task in tasks.iterdir()} - {pid})
+    threads = eventually(lambda: {int(task.name) for task in tasks.iterdir()} - {pid})
     time.sleep(0.5)  # for the main thread to fall asleep
     os.kill(min(threads), number)
 

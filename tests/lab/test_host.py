@@ -11,7 +11,8 @@ import pytest
 import ibpy
 from ibpy.lab import LabError, _links, fabric, host
 from ibpy.lab._loopback import connected, own_queues
-from tests.lab.commands import RPING_PATIENTLY, wait_until
+from tests.lab.commands import RPING_PATIENTLY
+from tests.waiting import eventually
 
 RELEASE = re.escape(os.uname().release)
 
@@ -44,7 +45,7 @@ def test_without_devices_rxe_links_are_made_and_go_when_nobody_holds_them(monkey
         b.recv_cq.wait(1, 30)
         assert inbox.view == b"ping"
     assert "will go when the last program has closed them" in capsys.readouterr().err
-    wait_until(lambda: machine() == before, 120)
+    eventually(lambda: machine() == before, 120)
 
 
 @pytest.mark.guest
@@ -57,7 +58,7 @@ def test_without_rxe_a_siw_link_is_made_and_removed(monkeypatch):
         until ss -lnt | grep -q 198.18.0.1:7000; do sleep 0.1; done
         rping_patiently -c -a 198.18.0.1 -p 7000 -C 1 -V && kill $!"""
     assert fabric("host").run(["sh", "-c", RPING_PATIENTLY + script], timeout=120) == 0
-    wait_until(lambda: machine() == before, 120)
+    eventually(lambda: machine() == before, 120)
 
 
 @pytest.mark.guest
@@ -66,7 +67,7 @@ def test_a_link_that_does_not_work_is_removed(monkeypatch):
     before = machine()
     with pytest.raises(LabError, match="made siw1, but cannot use it: it is on fire"):
         fabric("host", make="siw").run(["true"])
-    wait_until(lambda: machine() == before, 120)
+    eventually(lambda: machine() == before, 120)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ import ibpy.lab
 from ibpy._errors import InvalidArgument, Timeout
 from ibpy.lab import _process
 from ibpy.lab._fabric import lab_environment
-from tests.lab.commands import LAB_RUN, is_running, lab_run, wait_until, write_program
+from tests.lab.commands import LAB_RUN, is_running, lab_run, write_program
+from tests.waiting import eventually
 
 
 class Toy(ibpy.lab.LocalFabric):
@@ -75,7 +76,7 @@ def test_the_time_limit_ends_children_that_ignore_it(tmp_path, monkeypatch):
     with pytest.raises(Timeout), (tmp_path / "empty").open("w+") as stdin:
         toy.run(["sh", "-c", script], cwd=tmp_path, timeout=1, stdin=stdin)
     assert toy.taken_down
-    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+    eventually(lambda: not is_running(int((tmp_path / "pid").read_text())))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -174,7 +175,7 @@ def test_the_time_limit_ends_a_stubborn_child_of_an_obedient_command(
     script = "(trap '' TERM; exec sleep 100) & echo $! > pid; wait"
     with pytest.raises(Timeout):
         Toy().run(["sh", "-c", script], cwd=tmp_path, timeout=1)
-    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())), 10)
+    eventually(lambda: not is_running(int((tmp_path / "pid").read_text())), 10)
 
 
 def test_the_command_inherits_what_the_shell_passed_down():

@@ -1,7 +1,6 @@
 """MADs and addresses that the tests share."""
 
 import random
-import time
 
 from ibpy.mad import Mad, Method
 
@@ -22,11 +21,3 @@ def records(count, seed=0):
 def table_data(payload):
     """With the stride of a PathRecord in the SA header."""
     return SA_HEADERS[:20] + (8).to_bytes(2) + SA_HEADERS[22:] + payload
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
-    return result

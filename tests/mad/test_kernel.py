@@ -10,7 +10,8 @@ from ibpy import mad
 from ibpy.mad import Address, Drop, Mad, Method
 from ibpy.mad._ports import check_access
 from ibpy.sa import SAClient
-from tests.mad.support import SA, eventually, get, records, table_data
+from tests.mad.support import SA, get, records, table_data
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.guest
 

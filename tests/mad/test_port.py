@@ -12,7 +12,8 @@ import pytest
 import ibpy
 from ibpy import mad
 from ibpy.mad import Address, Drop, Mad, MemoryNetwork, Method
-from tests.mad.support import SA, eventually, get, records, table_data
+from tests.mad.support import SA, get, records, table_data
+from tests.waiting import eventually
 
 SERVER, NOBODY = Address(1), Address(9)
 

@@ -20,8 +20,8 @@ from ibpy.sa import (
     _cache,
     _resolver,
 )
-from tests.mad.support import eventually
 from tests.sa.fake_sa import FIRST_GUID, SILENCE, FakeSA, gid_of, reply
+from tests.waiting import eventually
 
 
 def last_query(fake):

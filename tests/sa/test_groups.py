@@ -8,8 +8,8 @@ import pytest
 import ibpy
 from ibpy.mad import Method
 from ibpy.sa import Group, JoinState, MCMemberRecord, SAClient, SAError, _groups
-from tests.mad.support import eventually
 from tests.sa.fake_sa import SILENCE, FakeSA, reply
+from tests.waiting import eventually
 
 MGID = ibpy.Gid("ff12:401b:ffff::1")
 MEMBER = MGID, 1

@@ -4,7 +4,8 @@ import pytest
 
 import ibpy
 from ibpy import Access, QPType
-from tests.links import PATIENCE, deliver, eventually, one
+from tests.links import PATIENCE, deliver, one
+from tests.waiting import eventually
 
 
 def write(a, b):

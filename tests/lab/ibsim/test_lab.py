@@ -14,7 +14,7 @@ import ibpy.lab
 from ibpy.lab.ibsim._files import LARGEST_FILE, Files
 from tests.lab.commands import LAB_RUN, signal_another_thread
 from tests.lab.ibsim.support import lab_run, needs_ibsim
-from tests.mad.support import eventually
+from tests.waiting import eventually
 
 pytestmark = needs_ibsim
 

@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -71,13 +70,6 @@ def open_ends(kind, *, pkey=None, sl=0):
 
 def event_types(stream):
     return [event.type.name for event in iter(stream.poll, None)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def need(program):

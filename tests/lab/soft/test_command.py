@@ -9,7 +9,8 @@ import pytest
 
 import ibpy.cli
 from ibpy.lab.faults import Faults
-from tests.lab.soft.support import PATIENCE, event_types, python, running, wait_until
+from tests.lab.soft.support import PATIENCE, event_types, python, running
+from tests.waiting import eventually
 
 WATCHER = """
 import ibpy
@@ -59,7 +60,7 @@ def test_a_signal_ends_a_timed_fault_and_a_capture(fabric, ud, tmp_path):
         running(*command, "fault", "soft1", "--down", "--seconds", "600") as fault,
         running(*command, "capture", tmp_path / "a.pcap", stderr=subprocess.PIPE) as capture,
     ):
-        wait_until(lambda: not fabric.port("soft1").settings().active)
+        eventually(lambda: not fabric.port("soft1").settings().active)
         assert capture.stderr.readline().startswith("Capturing")
         a.send(0x0BADCAFE)
         fault.send_signal(signal.SIGTERM)

@@ -11,7 +11,8 @@ import pytest
 import ibpy
 from ibpy.lab import LabError
 from ibpy.lab.soft import PortSpec, SoftFabric
-from tests.lab.soft.support import PATIENCE, End, event_types, need, open_ends, python
+from tests.lab.soft.support import End, event_types, need, open_ends, python
+from tests.waiting import eventually
 
 # Opens soft1, says where it is, and sleeps with receives posted.
 SLEEPER = """
@@ -129,8 +130,8 @@ def test_closing_the_last_device_gives_everything_back(fabric):
     with open_ends("RC") as (a, b):
         b.expect()
         a.send(1)
-    time.sleep(0.05)  # /proc lists a thread for a moment after it has been joined
-    assert all(now <= then for now, then in zip(held(), before, strict=True))
+    # /proc lists a thread for a moment after it has been joined.
+    eventually(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
     assert lanes(fabric) == 0
 
 
@@ -140,17 +141,16 @@ def test_an_idle_device_never_wakes(fabric):
         (engine,) = (text for file in files if "ibpy-soft" in (text := file.read_text()))
         return re.findall(r"ctxt_switches:\s+(\d+)", engine)
 
+    def stays_asleep(pid):
+        before = wakeups(pid)
+        time.sleep(0.5)
+        return wakeups(pid) == before
+
     with ExitStack() as stack:
         end = End(stack.enter_context(ibpy.open("soft0")), "RC")
         peer = start_sleeper(stack, end)
         end.send(*range(100))
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            before = wakeups(peer.pid)
-            time.sleep(0.5)
-            if wakeups(peer.pid) == before:
-                break
-            assert time.monotonic() < deadline
+        eventually(lambda: stays_asleep(peer.pid))
 
 
 def test_counters_by_port_and_by_service_level(fabric):

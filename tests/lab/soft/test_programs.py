@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import ibpy.lab
-from tests.lab.soft.support import PATIENCE, need, running, wait_until
+from tests.lab.soft.support import PATIENCE, need, running
+from tests.waiting import eventually
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 PINGPONG = ["-g", "1", "-n", "50"]
@@ -75,7 +76,7 @@ def test_client_and_server(fabric, env, program, options, result):
     port = free_port()
     command = [need(program), *options, "-p", str(port)]
     with running(*command, "-d", "soft0", env=env) as server:
-        wait_until(lambda: is_listening(port))
+        eventually(lambda: is_listening(port))
         assert re.search(result, output_of(*command, "-d", "soft1", "127.0.0.1", env=env))
         assert server.wait(PATIENCE) == 0
     assert fabric.port("soft0").counters()["rx_packets"] >= 50

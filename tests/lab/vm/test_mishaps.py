@@ -16,9 +16,9 @@ from tests.lab.commands import (
     is_running,
     lab_run,
     signal_another_thread,
-    wait_until,
     write_program,
 )
+from tests.waiting import eventually
 
 
 class MockQemu:
@@ -56,7 +56,7 @@ def qemu(programs, toy_kernel, cache, mocks, tmp_path, monkeypatch):
     monkeypatch.setenv("BOOTS", str(tmp_path / "boots"))
     mock = MockQemu(toy_kernel, tmp_path / "boots", monkeypatch)
     yield mock
-    wait_until(mock.all_ended)
+    eventually(mock.all_ended)
 
 
 def test_the_emulators_bug_in_a_boot_is_retried(qemu):
@@ -138,7 +138,7 @@ def test_no_signal_leaves_a_qemu_or_a_file(qemu, script, signals, status, tmp_pa
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
     ) as lab:
-        wait_until(lambda: qemu.accelerators)
+        eventually(lambda: qemu.accelerators)
         if script != "hang-in-boot":
             lab.stdout.readline()
         for number in signals:

@@ -13,7 +13,7 @@ import ibpy
 from ibpy import EventType, mad
 from ibpy.sa import MCMemberRecord, NoPath
 from tests.lab.ibsim.support import console, on
-from tests.mad.support import eventually
+from tests.waiting import eventually
 
 
 def has_path(sa, dest, **options):

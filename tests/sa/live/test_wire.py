@@ -13,7 +13,7 @@ import ibpy.cm
 from ibpy.lab.soft import SoftFabric
 from ibpy.sa import _resolver, service_id
 from tests.lab.ibsim.support import on
-from tests.mad.support import eventually
+from tests.waiting import eventually
 
 SIZE = 64 << 10
 
