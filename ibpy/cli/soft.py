@@ -89,10 +89,10 @@ def fault(device: str, seconds: float | None, pid: int | None, **wanted: Any) ->
     if all(source(name) is ParameterSource.DEFAULT for name in wanted.keys() - _QUALIFIERS):
         raise click.UsageError("name at least one fault, such as --drop 0.1 or --down")
     # Bad values show on a fabric of our own, before the program has felt any of the others.
-    with SoftFabric.create(1) as rehearsal:
-        _inject(Faults("soft0", rehearsal), wanted)
+    with SoftFabric.create(1) as scratch:
+        _inject(Faults("soft0", scratch), wanted)
     with _attach(pid) as fabric, _stop_signals_held():
-        if seconds is None and fabric._forgets_faults:
+        if seconds is None and fabric._is_unused_default:
             raise LabError("no program is on your default fabric; start it first, or give --pid")
         faults = Faults(device, fabric)
         _inject(faults, wanted)

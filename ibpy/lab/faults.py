@@ -18,8 +18,8 @@ from ibpy.verbs._internal import GidLike
 __all__ = ["Faults"]
 
 _QUEUES = {"send": Trigger.SEND, "recv": Trigger.RECEIVE}
-_LONGEST_DELAY = 60
-_MOST = 2**32 - 1
+_MAX_DELAY = 60
+_MAX_COUNT = 2**32 - 1
 
 
 class Faults:
@@ -185,7 +185,10 @@ class Faults:
         self._undo.setdefault((self._port, fault), undo)
 
     def _arm(self, kind: Trigger, code: int, after: int, count: int, qp_num: int) -> None:
-        after, count = in_range("after", after, 0, _MOST), in_range("count", count, 1, _MOST)
+        after, count = (
+            in_range("after", after, 0, _MAX_COUNT),
+            in_range("count", count, 1, _MAX_COUNT),
+        )
         self._port._set_trigger(kind, code, qp_num=qp_num, after=after, count=count)
         self._remember(kind, partial(self._port._set_trigger, kind, 0))
 
@@ -208,7 +211,7 @@ def _impairment(
         drop=_between("drop", drop, 1),
         duplicate=_between("duplicate", duplicate, 1),
         reorder=_between("reorder", reorder, 1),
-        delay_us=round(_between("delay", delay, _LONGEST_DELAY) * 1e6),
+        delay_us=round(_between("delay", delay, _MAX_DELAY) * 1e6),
         seed=in_range("seed", seed, 0, 2**64 - 1),
         enabled=any((drop, duplicate, reorder, delay)),
         reliable=reliable,

@@ -22,11 +22,11 @@ int address_check(const struct context *context, const struct ibv_ah_attr *attr)
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
-    LOCKED struct node *node = enter(pd->context);
+    LOCKED struct node *node = context_lock(pd->context);
     if (!node)
         return NULL;
     int error = address_check(context_of(pd->context), attr);
-    struct ah *ah = error ? refuse(error) : malloc(sizeof *ah);
+    struct ah *ah = error ? null_with_errno(error) : malloc(sizeof *ah);
     if (!ah)
         return NULL;
     *ah = (struct ah){.ibv = {.context = pd->context, .pd = pd}, .attr = *attr};
@@ -36,7 +36,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 
 int ibv_destroy_ah(struct ibv_ah *ah)
 {
-    LOCKED struct node *node = enter_even_if_failed(ah->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ah->context);
     if (!node)
         return EIO;
     ((struct pd *)ah->pd)->users--;
@@ -67,7 +67,7 @@ static int reverse_route(struct context *context, const struct ibv_grh *grh,
 int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc,
                         struct ibv_grh *grh, struct ibv_ah_attr *attr)
 {
-    LOCKED struct node *node = enter(context);
+    LOCKED struct node *node = context_lock(context);
     if (!node)
         return -1;
     *attr = (struct ibv_ah_attr){

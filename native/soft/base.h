@@ -34,14 +34,14 @@
 #define SECOND (1000 * MILLISECOND)
 #define NEVER UINT64_MAX
 
-/* How a verb that makes an object fails. */
-static inline void *refuse(int error)
+/* For functions that return a pointer. */
+static inline void *null_with_errno(int error)
 {
     errno = error;
     return NULL;
 }
 
-static inline uint32_t power_of_two_from(uint32_t least)
+static inline uint32_t roundup_pow_of_two(uint32_t least)
 {
     return least <= 1 ? 1 : 1u << (32 - __builtin_clz(least - 1));
 }

@@ -66,7 +66,7 @@ EXPORT const char *ibpy_soft_default_host(struct fabric *fabric)
     return fabric->shared->default_host;
 }
 
-/* Controllers take turns: every call below that changes something needs this lock. */
+/* Serializes controllers: every call below that changes something needs this lock. */
 EXPORT int ibpy_soft_lock(struct fabric *fabric, bool take)
 {
     while (flock(fabric->file, take ? LOCK_EX : LOCK_UN))
@@ -84,7 +84,7 @@ EXPORT void ibpy_soft_write_port(struct fabric *fabric, unsigned port,
                                  const struct port_settings *settings)
 {
     port_write(fabric, port, settings);
-    nodes_catch_up();
+    nodes_refresh();
 }
 
 /* After `after` operations, `count` fail with `code`. Code 0 disarms; QP number 0 means any. */
@@ -120,7 +120,7 @@ EXPORT void ibpy_soft_stop_capture(struct fabric *fabric, const char *path)
 {
     if (fabric->shared->capture % 2 && !strcmp(fabric->shared->capture_path, path)) {
         fabric->shared->capture++;
-        slots_announce_change(fabric);
+        slots_notify_change(fabric);
     }
 }
 
@@ -136,6 +136,6 @@ EXPORT int ibpy_soft_start_capture(struct fabric *fabric, int file, const char *
     ibpy_soft_stop_capture(fabric, fabric->shared->capture_path);
     strcpy(fabric->shared->capture_path, path);
     fabric->shared->capture++;
-    slots_announce_change(fabric);
+    slots_notify_change(fabric);
     return 0;
 }

@@ -21,11 +21,11 @@ void cq_disarm(struct cq *cq)
     if (cq->arming != UNARMED)
         cq->context->node->armed_cqs--;
     cq->arming = UNARMED;
-    cq->unannounced = 0;
+    cq->unnotified = 0;
     timer_stop(&cq->moderation_timer);
 }
 
-static void announce(struct cq *cq)
+static void notify(struct cq *cq)
 {
     cq_disarm(cq);
     count(cq->context, COUNT_cq_events);
@@ -34,14 +34,14 @@ static void announce(struct cq *cq)
 
 static void moderation_period_ends(UNUSED struct node *node, struct timer *timer)
 {
-    announce(CONTAINER(timer, struct cq, moderation_timer));
+    notify(CONTAINER(timer, struct cq, moderation_timer));
 }
 
-static void announce_in_moderation(struct cq *cq)
+static void notify_moderated(struct cq *cq)
 {
-    if (++cq->unannounced >= cq->moderation.cq_count || !cq->moderation.cq_period)
-        announce(cq);
-    else if (cq->unannounced == 1)
+    if (++cq->unnotified >= cq->moderation.cq_count || !cq->moderation.cq_period)
+        notify(cq);
+    else if (cq->unnotified == 1)
         timer_start(cq->context->node, &cq->moderation_timer,
                     now() + cq->moderation.cq_period * MICROSECOND);
 }
@@ -54,7 +54,7 @@ static void release_slot(const struct cqe *entry)
         entry->qp->sq.freed = entry->send_index + 1;
 }
 
-/* Its QPs fail when the lock is released, since one of them is in the middle of something. */
+/* Its QPs fail when the lock is released, since the caller is still using one of them. */
 static void overrun(struct cq *cq)
 {
     cq->context->node->cq_overran = true;
@@ -67,8 +67,8 @@ static void overrun(struct cq *cq)
 void cq_push(struct ibv_cq *ibv, struct cqe *entry, bool solicited)
 {
     struct cq *cq = (struct cq *)ibv;
-    uint32_t held = LOAD(cq->count);
-    if (held == cq->size || LOAD(cq->overran)) {
+    uint32_t queued = LOAD(cq->count);
+    if (queued == cq->size || LOAD(cq->overran)) {
         if (entry->receive)
             release_slot(entry);
         overrun(cq);
@@ -77,13 +77,13 @@ void cq_push(struct ibv_cq *ibv, struct cqe *entry, bool solicited)
     entry->wc.qp_num = entry->qp->ibv.qp_num;
     if (cq->timestamps)
         entry->timestamp = now();
-    *entry_at(cq, held) = *entry;
-    STORE(cq->count, held + 1);
+    *entry_at(cq, queued) = *entry;
+    STORE(cq->count, queued + 1);
     count(cq->context, COUNT_completions);
     if (entry->wc.status)
         count(cq->context, COUNT_failed_completions);
     if (cq->arming == ARMED || (cq->arming != UNARMED && (solicited || entry->wc.status)))
-        announce_in_moderation(cq);
+        notify_moderated(cq);
 }
 
 /* Removes a QP's completions, as mlx5 does when the QP is reset or destroyed. */
@@ -101,7 +101,7 @@ void cq_purge(struct ibv_cq *ibv, struct qp *qp)
     STORE(cq->count, kept);
 }
 
-/* Spinning for an adapter's answer is free, but our peer may be waiting for this very CPU. */
+/* Yields now and then: unlike an adapter, the peer may need this CPU to answer. */
 static void count_empty_poll(struct context *context)
 {
     uint64_t polls = atomic_fetch_add_explicit(&context->counters->events[COUNT_cq_empty_polls], 1,
@@ -116,19 +116,19 @@ static inline int begin_poll(struct cq *cq, int wanted)
     struct node *node = cq->context->node;
     if (node->inherited)
         return -EIO;
-    uint32_t held = LOAD(cq->count);
-    bool wants_more = held < (uint32_t)wanted;
+    uint32_t queued = LOAD(cq->count);
+    bool wants_more = queued < (uint32_t)wanted;
     if (wants_more)
         STORE(node->polls, LOAD(node->polls) + 1);
-    if (held)
+    if (queued)
         node_lock(node);
-    if (held || (node_has_mail(node) && node_try_lock(node))) {
-        if (wants_more && node_has_mail(node))
-            links_take_mail(node);
-        held = LOAD(cq->count);
-        if (held && wanted > 0) {
+    if (queued || (node_has_pending(node) && node_try_lock(node))) {
+        if (wants_more && node_has_pending(node))
+            links_poll(node);
+        queued = LOAD(cq->count);
+        if (queued && wanted > 0) {
             count(cq->context, COUNT_cq_polls);
-            return MIN(held, (uint32_t)wanted);
+            return MIN(queued, (uint32_t)wanted);
         }
         node_unlock(node);
     }
@@ -170,7 +170,7 @@ int cq_take_one(struct cq *cq, struct cqe *entry)
 static int req_notify_cq(struct ibv_cq *ibv, int solicited_only)
 {
     struct cq *cq = (struct cq *)ibv;
-    LOCKED struct node *node = enter_even_if_failed(ibv->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     if (!node)
         return EIO;
     count(cq->context, COUNT_cq_arms);
@@ -180,7 +180,7 @@ static int req_notify_cq(struct ibv_cq *ibv, int solicited_only)
         node->armed_cqs++;
     if (cq->arming != ARMED)
         cq->arming = solicited_only ? ARMED_FOR_SOLICITED : ARMED;
-    engine_expect_sleeper(node);
+    engine_leave_standby(node);
     return 0;
 }
 
@@ -189,8 +189,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_con
 {
     if (size < 1 || size > MAX_CQE || vector < 0 || vector >= COMP_VECTORS ||
         (channel && channel->context != context))
-        return refuse(EINVAL);
-    LOCKED struct node *node = enter(context);
+        return null_with_errno(EINVAL);
+    LOCKED struct node *node = context_lock(context);
     struct cq *cq = node ? calloc(1, sizeof *cq) : NULL;
     if (!cq || !(cq->entries = calloc(size, sizeof *cq->entries))) {
         free(cq);
@@ -215,7 +215,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_con
 int ibv_resize_cq(struct ibv_cq *ibv, int size)
 {
     struct cq *cq = (struct cq *)ibv;
-    LOCKED struct node *node = enter(ibv->context);
+    LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
     if (size < 1 || size > MAX_CQE || (uint32_t)size < LOAD(cq->count))
@@ -234,7 +234,7 @@ int ibv_resize_cq(struct ibv_cq *ibv, int size)
 
 static int modify_cq(struct ibv_cq *ibv, struct ibv_modify_cq_attr *attr)
 {
-    LOCKED struct node *node = enter(ibv->context);
+    LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
     if (attr->attr_mask != IBV_CQ_ATTR_MODERATE)
@@ -243,9 +243,9 @@ static int modify_cq(struct ibv_cq *ibv, struct ibv_modify_cq_attr *attr)
     return 0;
 }
 
-static int silence(struct cq *cq)
+static int quiesce(struct cq *cq)
 {
-    LOCKED struct node *node = enter_even_if_failed(cq->ibv.context);
+    LOCKED struct node *node = context_lock_even_if_failed(cq->ibv.context);
     if (!node)
         return EIO;
     if (cq->users)
@@ -260,13 +260,13 @@ static int silence(struct cq *cq)
 int ibv_destroy_cq(struct ibv_cq *ibv)
 {
     struct cq *cq = (struct cq *)ibv;
-    int error = silence(cq);
+    int error = quiesce(cq);
     if (error)
         return error;
     await_acks(&ibv->mutex, &ibv->cond, &ibv->comp_events_completed, &cq->completion_events);
     await_acks(&ibv->mutex, &ibv->cond, &ibv->async_events_completed, &cq->async_events);
 
-    LOCKED struct node *node = enter_even_if_failed(ibv->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     cq_disarm(cq); /* The thread that had the last event may have armed it again. */
     list_remove(&cq->entry);
     if (ibv->channel)

@@ -71,7 +71,7 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
     if (attr->wc_flags & ~(uint64_t)(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) ||
         attr->comp_mask & ~IBV_CQ_INIT_ATTR_MASK_FLAGS ||
         flags & ~IBV_CREATE_CQ_ATTR_SINGLE_THREADED)
-        return refuse(EOPNOTSUPP);
+        return null_with_errno(EOPNOTSUPP);
     struct cq *cq = (struct cq *)ibv_create_cq(context, attr->cqe, attr->cq_context, attr->channel,
                                                attr->comp_vector);
     if (!cq)

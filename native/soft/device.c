@@ -80,7 +80,7 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
     }
     if (num_devices)
         *num_devices = list ? count : 0;
-    return list ? list : refuse(error ? error : ENOMEM);
+    return list ? list : null_with_errno(error ? error : ENOMEM);
 }
 
 const char *ibv_get_device_name(struct ibv_device *device)
@@ -108,7 +108,7 @@ static void read_settings(struct context *context)
         context->random = context->settings.impairment.seed;
 }
 
-/* Takes over what a controller has changed, and tells the program. */
+/* Applies a controller's changes to the port, and raises their events. */
 void context_refresh(struct context *context)
 {
     if (context->failed || atomic_load(&context->shared_port->version) == context->settings_version)
@@ -128,7 +128,7 @@ void context_refresh(struct context *context)
         qp_enter_error(qp);
 }
 
-static int plug_in(struct context *context)
+static int context_init(struct context *context)
 {
     LOCKED struct node *node = node_lock(context->node);
     if (context->port >= node->fabric.shared->port_count)
@@ -174,12 +174,12 @@ struct ibv_context *ibv_open_device(struct ibv_device *ibv)
         return NULL;
     context->port = device->port;
     context->node = node_join(device->fabric_path);
-    int error = context->node ? plug_in(context) : errno;
+    int error = context->node ? context_init(context) : errno;
     if (error) {
         if (context->node)
             node_leave(context->node);
         free(context);
-        return refuse(error);
+        return null_with_errno(error);
     }
     atomic_fetch_add(&device->references, 1);
     install_verbs(context, ibv);
@@ -190,7 +190,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *ibv)
 int ibv_close_device(struct ibv_context *ibv)
 {
     struct context *context = context_of(ibv);
-    struct node *node = enter_even_if_failed(ibv);
+    struct node *node = context_lock_even_if_failed(ibv);
     if (!node)
         return -1;
     LIST_EACH (qp, &context->qps, struct qp, entry) {

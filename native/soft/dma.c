@@ -1,7 +1,7 @@
 /* Touching the program's memory.
  *
- * An adapter pins the pages of a region, so a program may unmap them and a peer's write still
- * lands somewhere. We have only addresses. A signal handler turns a fault during one of our own
+ * An adapter pins the pages of a region, so a program may unmap them and a peer's write is still
+ * harmless. We cannot pin. A signal handler turns a fault during one of our own
  * accesses into a failed request, and hands every other fault to the handler that it replaced.
  */
 #include "objects.h"
@@ -14,14 +14,14 @@ static struct sigaction replaced[LENGTH(signals)];
 static pthread_mutex_t installing = PTHREAD_MUTEX_INITIALIZER;
 
 /* The other models of thread-local storage may allocate on first use, which a handler must not. */
-static _Thread_local __attribute__((tls_model("initial-exec"))) sigjmp_buf *volatile escape;
+static _Thread_local __attribute__((tls_model("initial-exec"))) sigjmp_buf *volatile fixup;
 
 static void on_fault(int signal, siginfo_t *info, void *interrupted)
 {
-    if (escape) {
+    if (fixup) {
         /* Having sigsetjmp save the mask would cost every copy a system call. */
         pthread_sigmask(SIG_SETMASK, &((ucontext_t *)interrupted)->uc_sigmask, NULL);
-        siglongjmp(*escape, 1);
+        siglongjmp(*fixup, 1);
     }
     /* Once only: the other handler may well pass the fault back to this one. */
     struct sigaction *previous = &replaced[signal == SIGBUS];
@@ -49,7 +49,7 @@ void dma_install_guard(void)
 static void guard(sigjmp_buf *target)
 {
     atomic_signal_fence(memory_order_seq_cst);
-    escape = target;
+    fixup = target;
     atomic_signal_fence(memory_order_seq_cst);
 }
 

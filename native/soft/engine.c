@@ -1,8 +1,8 @@
 /* The thread that runs timers, and does a node's work while its program is not polling.
  *
  * Waking it costs a sender a system call, which would dwarf the cost of a small message. So while
- * the program polls and no CQ is armed, the engine only naps: senders leave it alone, and it looks
- * after each nap whether the program is still at it. With nothing to do it sleeps for good.
+ * the program polls and no CQ is armed, the engine is on standby: senders do not wake it, and it
+ * checks periodically that the program still polls. When idle it sleeps without a timeout.
  */
 #include "node.h"
 
@@ -13,10 +13,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#define NAP MILLISECOND
-#define LINGER (40 * MICROSECOND)
+#define STANDBY_PERIOD MILLISECOND
+#define SPIN_TIME (40 * MICROSECOND)
 
-/* With this many polls during a nap, the program keeps up without help. */
+/* With this many polls in one standby period, the program keeps up without help. */
 enum { BUSY_POLLS = 4 };
 
 uint64_t now(void)
@@ -65,47 +65,47 @@ static void run_timers(struct node *node)
 }
 
 /* The program has armed a CQ, so it may stop polling at any moment. */
-void engine_expect_sleeper(struct node *node)
+void engine_leave_standby(struct node *node)
 {
-    uint32_t napping = NAPPING;
-    if (atomic_load(&node->mailbox->attention) == NAPPING &&
-        atomic_compare_exchange_strong(&node->mailbox->attention, &napping, ASLEEP))
-        links_take_mail(node);
+    uint32_t standby = ENGINE_STANDBY;
+    if (atomic_load(&node->doorbell->engine_state) == ENGINE_STANDBY &&
+        atomic_compare_exchange_strong(&node->doorbell->engine_state, &standby, ENGINE_SLEEPING))
+        links_poll(node);
 }
 
-static void let_others_in(struct node *node)
+static void yield_lock(struct node *node)
 {
     node_unlock(node);
-    for (int yields = 0; yields < 100 && LOAD(node->contenders); yields++)
+    for (int yields = 0; yields < 100 && LOAD(node->waiters); yields++)
         sched_yield();
     node_lock(node);
 }
 
 /* In the middle of a long message the next burst is near, and sleeping would leave one side of the
- * lane idle while the other works. Not if we would be in the way of the peer. */
-static void linger(struct node *node)
+ * ring idle while the other works. It does not spin on the peer's CPU. */
+static void spin_for_next_burst(struct node *node)
 {
     bool streaming = node->streaming;
     node->streaming = false;
-    if (!streaming || node_has_mail(node) || sched_getcpu() == LOAD(node->peer_cpu))
+    if (!streaming || node_has_pending(node) || sched_getcpu() == LOAD(node->peer_cpu))
         return;
     node_unlock(node);
-    for (uint64_t until = now() + LINGER; !node_has_mail(node) && now() < until;)
+    for (uint64_t until = now() + SPIN_TIME; !node_has_pending(node) && now() < until;)
         cpu_relax();
     node_lock(node);
 }
 
-/* Returns whether the sleep ran its course undisturbed. */
-static bool rest(struct node *node, enum attention depth, uint64_t until)
+/* Returns true if it timed out, and false if it was woken. */
+static bool sleep_until(struct node *node, enum engine_state state, uint64_t until)
 {
     struct timespec deadline = {.tv_sec = until / SECOND, .tv_nsec = until % SECOND};
     node->engine.wakes_at = until;
     node_unlock(node);
-    syscall(SYS_futex, &node->mailbox->attention, FUTEX_WAIT_BITSET, depth,
+    syscall(SYS_futex, &node->doorbell->engine_state, FUTEX_WAIT_BITSET, state,
             until == NEVER ? NULL : &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
     node_lock(node);
     node->engine.wakes_at = 0;
-    return atomic_exchange(&node->mailbox->attention, AWAKE) == depth;
+    return atomic_exchange(&node->doorbell->engine_state, ENGINE_RUNNING) == state;
 }
 
 static void *run(void *argument)
@@ -113,33 +113,33 @@ static void *run(void *argument)
     struct node *node = node_lock(argument);
     sem_post(&node->engine.started);
     uint32_t polls_before = 0;
-    bool napped = false;
+    bool stood_by = false;
     while (!node->engine.stopping) {
         uint32_t polls = LOAD(node->polls) - polls_before;
-        bool needed = !napped || polls < BUSY_POLLS || node->armed_cqs;
-        napped = false;
+        bool needed = !stood_by || polls < BUSY_POLLS || node->armed_cqs;
+        stood_by = false;
         if (needed)
-            links_take_mail(node);
+            links_poll(node);
         run_timers(node);
         links_run(node);
         if (!polls && !node->armed_cqs)
-            linger(node);
+            spin_for_next_burst(node);
 
-        enum attention depth = polls && !node->armed_cqs ? NAPPING : ASLEEP;
-        atomic_store(&node->mailbox->attention, depth);
-        if ((needed && node_has_mail(node)) || node->engine.stopping ||
+        enum engine_state state = polls && !node->armed_cqs ? ENGINE_STANDBY : ENGINE_SLEEPING;
+        atomic_store(&node->doorbell->engine_state, state);
+        if ((needed && node_has_pending(node)) || node->engine.stopping ||
             atomic_load(&node->fabric.shared->revision) != node->revision) {
-            atomic_store(&node->mailbox->attention, AWAKE);
-            let_others_in(node);
+            atomic_store(&node->doorbell->engine_state, ENGINE_RUNNING);
+            yield_lock(node);
             continue;
         }
         polls_before += polls;
         uint64_t until = next_deadline(&node->engine);
-        if (depth == NAPPING) {
-            uint64_t end_of_nap = now() + NAP;
-            until = MIN(until, end_of_nap);
+        if (state == ENGINE_STANDBY) {
+            uint64_t end_of_period = now() + STANDBY_PERIOD;
+            until = MIN(until, end_of_period);
         }
-        napped = rest(node, depth, until) && depth == NAPPING;
+        stood_by = sleep_until(node, state, until) && state == ENGINE_STANDBY;
     }
     node_unlock(node);
     return NULL;

@@ -20,16 +20,16 @@ int event_queue_open(struct event_queue *queue)
 }
 
 /* Needs no lock. */
-void event_queue_ring(struct event_queue *queue)
+void event_queue_signal(struct event_queue *queue)
 {
     eventfd_write(queue->fd, 1);
-    atomic_fetch_sub(&queue->owed_tokens, 1);
+    atomic_fetch_sub(&queue->pending_signals, 1);
 }
 
-static void ring_now(struct node *node)
+static void flush_signals(struct node *node)
 {
-    while (node->ringing)
-        event_queue_ring(node->to_ring[--node->ringing]);
+    while (node->signal_count)
+        event_queue_signal(node->to_signal[--node->signal_count]);
 }
 
 void event_queue_push(struct node *node, struct event_queue *queue, struct event_source *source,
@@ -40,17 +40,17 @@ void event_queue_push(struct node *node, struct event_queue *queue, struct event
         return;
     *event = (struct event){.source = source, .type = type};
     list_append(&queue->events, &event->entry);
-    if (node->ringing == MAX_RINGING)
-        ring_now(node);
-    atomic_fetch_add(&queue->owed_tokens, 1);
-    node->to_ring[node->ringing++] = queue;
+    if (node->signal_count == MAX_SIGNALS)
+        flush_signals(node);
+    atomic_fetch_add(&queue->pending_signals, 1);
+    node->to_signal[node->signal_count++] = queue;
 }
 
 /* Threads that have just released the lock may still be about to write to the descriptor. */
-static void await_tokens(struct node *node, struct event_queue *queue)
+static void await_signals(struct node *node, struct event_queue *queue)
 {
-    ring_now(node);
-    while (atomic_load(&queue->owed_tokens))
+    flush_signals(node);
+    while (atomic_load(&queue->pending_signals))
         sched_yield();
 }
 
@@ -66,8 +66,8 @@ void event_queue_forget(struct node *node, struct event_queue *queue, struct eve
         if (event->source != source)
             continue;
         discard(event);
-        await_tokens(node, queue);
-        /* If a reader already has the token, it finds no event and reads again. */
+        await_signals(node, queue);
+        /* If a reader has already decremented the eventfd, it finds no event and reads again. */
         eventfd_t token;
         (void)!preadv2(queue->fd, &(struct iovec){&token, sizeof token}, 1, -1, RWF_NOWAIT);
     }
@@ -75,7 +75,7 @@ void event_queue_forget(struct node *node, struct event_queue *queue, struct eve
 
 void event_queue_close(struct node *node, struct event_queue *queue)
 {
-    await_tokens(node, queue);
+    await_signals(node, queue);
     LIST_EACH (event, &queue->events, struct event, entry)
         discard(event);
     close(queue->fd);
@@ -125,14 +125,14 @@ void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *ac
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-    LOCKED struct node *node = enter(context);
+    LOCKED struct node *node = context_lock(context);
     struct channel *channel = node ? calloc(1, sizeof *channel) : NULL;
     if (!channel)
         return NULL;
     int error = event_queue_open(&channel->queue);
     if (error) {
         free(channel);
-        return refuse(error);
+        return null_with_errno(error);
     }
     channel->ibv = (struct ibv_comp_channel){.context = context, .fd = channel->queue.fd};
     return &channel->ibv;
@@ -140,7 +140,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 
 int ibv_destroy_comp_channel(struct ibv_comp_channel *ibv)
 {
-    LOCKED struct node *node = enter_even_if_failed(ibv->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     if (!node)
         return EIO;
     if (ibv->refcnt)
@@ -169,8 +169,8 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 void raise_event(struct context *context, struct event_source *source, enum ibv_event_type type)
 {
     event_queue_push(context->node, &context->async, source, type);
-    /* Not after the lock is released: whoever sees the change must find its event readable. */
-    ring_now(context->node);
+    /* Signalled under the lock: whoever sees the change must find its event readable. */
+    flush_signals(context->node);
 }
 
 int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *event)

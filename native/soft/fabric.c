@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 /* "ibpysof" and a version, which changes with any layout in shared memory. */
-#define MAGIC UINT64_C(0x69627079736f6601)
+#define MAGIC UINT64_C(0x69627079736f6602)
 #define FABRIC_FILE "fabric"
 #define DEFAULT_FABRIC "default"
 
@@ -89,7 +89,7 @@ static struct shared_fabric *map_file(int directory, int flags, size_t reserve)
         error = errno;
     }
     close(file);
-    return memory == MAP_FAILED ? refuse(error) : memory;
+    return memory == MAP_FAILED ? null_with_errno(error) : memory;
 }
 
 int fabric_create(const char *path, const struct port_settings *ports, unsigned count,
@@ -123,7 +123,7 @@ static bool is_default_fabric(const char *path)
            strlen(home) == (size_t)(name - path) && !strncmp(home, path, name - path);
 }
 
-/* The first to arrive starts the default fabric afresh, so that no fault outlives its users. */
+/* The first process to attach resets the default fabric, so that no fault outlives its users. */
 static int renew_default_fabric(const char *path)
 {
     DIR *listing = opendir(path);

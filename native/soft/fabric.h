@@ -1,5 +1,5 @@
 /* A fabric is a directory that one user owns. Its file "fabric", laid out below, is mapped by
- * every process on it; each process (a node) adds a file of lanes (see link.c).
+ * every process on it; each process (a node) adds a file of rings (see link.c).
  *
  * Any process may be killed between any two instructions. So nothing here is guarded by a lock in
  * memory: every field is valid after each single store, and the locks are the kernel's.
@@ -53,18 +53,18 @@ struct port_settings {
 
 enum trigger_kind { TRIGGER_SEND, TRIGGER_RECEIVE, TRIGGER_REGISTRATION, TRIGGER_KINDS };
 
-/* Makes `count` operations fail with `code`, after some have been let through. */
+/* Fault injection: `count` operations fail with `code`, after some have succeeded. */
 struct trigger {
     _Atomic uint32_t code, qp_num;
     _Atomic int64_t count, remaining;
 };
 
 struct shared_port {
-    /* A controller fills the copy that is not current, then steps the version. */
+    /* A controller fills the copy that is not current, then increments the version. */
     _Alignas(CACHE_LINE) _Atomic uint32_t version;
     struct port_settings settings[2];
     struct trigger triggers[TRIGGER_KINDS];
-    _Atomic uint64_t visitors[SLOT_WORDS]; /* The slots that hold counters for this port. */
+    _Atomic uint64_t counter_slots[SLOT_WORDS]; /* Slots that have counters for this port. */
 };
 
 #define COUNTERS(X)                                                                                \
@@ -105,39 +105,39 @@ struct traffic {
     _Atomic uint64_t packets, bytes;
 };
 
-/* What one slot has counted on one port. A slot's next owner counts on from there. */
+/* What one slot has counted on one port. The slot's next owner adds to it. */
 struct counters {
     _Alignas(CACHE_LINE) _Atomic uint64_t events[COUNTER_KINDS];
     struct traffic sent[SERVICE_LEVELS], received[SERVICE_LEVELS];
 };
 
-enum attention {
-    AWAKE,   /* The engine thread will look at the mailbox before it sleeps. */
-    NAPPING, /* The program is polling. Wake the engine only for what polls do not wait for. */
-    ASLEEP,
+enum engine_state {
+    ENGINE_RUNNING, /* It will check the doorbell before it sleeps. */
+    ENGINE_STANDBY, /* The program is polling. Wake it only for one-sided operations. */
+    ENGINE_SLEEPING,
 };
 
-struct mailbox {
-    _Alignas(CACHE_LINE) _Atomic uint64_t callers[SLOT_WORDS]; /* Whose lanes have news. */
-    _Atomic uint32_t attention;                                /* A futex. */
+struct doorbell {
+    _Alignas(CACHE_LINE) _Atomic uint64_t pending[SLOT_WORDS]; /* Senders with new packets. */
+    _Atomic uint32_t engine_state;                             /* A futex. */
 };
 
 struct shared_fabric {
     uint64_t magic;
     uint32_t port_count;
     char default_host[HOST_NAME];
-    _Atomic uint32_t revision; /* Steps whenever nodes should read the rest again. */
+    _Atomic uint32_t revision; /* Incremented when nodes must reread the rest. */
     _Atomic uint32_t capture;  /* Odd while packets are to be appended to capture_path. */
     char capture_path[PATH_MAX];
     _Atomic uint32_t generations[SLOTS]; /* Odd while the slot is taken. */
-    struct mailbox mailboxes[SLOTS];
+    struct doorbell doorbells[SLOTS];
     uint16_t last_qp[SLOTS]; /* So that a program gets new QP numbers when it restarts. */
     _Atomic uint64_t listeners[GROUP_BUCKETS][SLOT_WORDS]; /* Slots, by hash of the MGID. */
     struct shared_port ports[MAX_PORTS];
     struct counters counters[MAX_PORTS][SLOTS]; /* Sparse. */
 };
 
-/* One process's hold on a fabric. */
+/* One process's handle on a fabric. */
 struct fabric {
     struct shared_fabric *shared;
     int directory, file;
@@ -190,10 +190,10 @@ void port_counters_sum(struct fabric *fabric, unsigned port, struct counters *su
 
 /* slot.c */
 int slot_claim(struct fabric *fabric, unsigned *slot);
-int slot_open_lanes(struct fabric *fabric, unsigned slot, int flags); /* Like open. */
+int slot_open_rings(struct fabric *fabric, unsigned slot, int flags); /* Like open. */
 void slot_publish(struct fabric *fabric, unsigned slot);
-void slot_vacate(struct fabric *fabric, unsigned slot);
+void slot_release(struct fabric *fabric, unsigned slot);
 bool slot_reap_if_dead(struct fabric *fabric, unsigned slot);
 void slots_reap_dead(struct fabric *fabric);
 void slot_wake(struct fabric *fabric, unsigned slot);
-void slots_announce_change(struct fabric *fabric);
+void slots_notify_change(struct fabric *fabric);

@@ -1,13 +1,13 @@
-/* Faults on demand. A sender draws each packet's fate, so that a seed fixes the whole sequence;
- * the receiver holds packets back, so that a lane never has to.
+/* Faults on demand. The sender picks the packets to impair, so that a seed fixes the sequence.
+ * The receiver delays and reorders them, so that rings stay FIFO.
  */
 #include "objects.h"
 
 /* How long a reordered packet waits for another to overtake it. */
-#define OVERTAKING_TIME (20 * MILLISECOND)
-#define MAX_HELD_BYTES (64u << 20)
+#define REORDER_TIMEOUT (20 * MILLISECOND)
+#define MAX_DEFERRED_BYTES (64u << 20)
 
-struct held_packet {
+struct deferred_packet {
     struct list entry;
     struct timer timer;
     struct packet packet; /* Its payload follows. */
@@ -28,7 +28,7 @@ uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_
 }
 
 /* SplitMix64, scaled to lie in [0, 1). */
-static double draw(struct context *context)
+static double random_unit(struct context *context)
 {
     uint64_t bits = context->random += UINT64_C(0x9e3779b97f4a7c15);
     bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
@@ -42,15 +42,15 @@ bool faults_impair(struct context *context, struct packet *packet)
     const struct impairment *impairment = &context->settings.impairment;
     if (packet->qp_type == IBV_QPT_RC && !impairment->reliable)
         return true;
-    if (draw(context) < impairment->drop) {
+    if (random_unit(context) < impairment->drop) {
         count(context, COUNT_dropped_by_fault);
         return false;
     }
-    if (draw(context) < impairment->duplicate) {
+    if (random_unit(context) < impairment->duplicate) {
         count(context, COUNT_duplicated_by_fault);
         packet->flags |= DUPLICATE;
     }
-    if (draw(context) < impairment->reorder) {
+    if (random_unit(context) < impairment->reorder) {
         count(context, COUNT_reordered_by_fault);
         packet->flags |= REORDER;
     }
@@ -66,54 +66,55 @@ static void deliver(struct node *node, const struct packet *packet)
         wire_receive(node, packet);
 }
 
-static void unlist(struct node *node, struct held_packet *held)
+static void dequeue(struct node *node, struct deferred_packet *deferred)
 {
-    list_remove(&held->entry);
-    timer_stop(&held->timer);
-    node->held_bytes -= sizeof *held + held->packet.length;
+    list_remove(&deferred->entry);
+    timer_stop(&deferred->timer);
+    node->deferred_bytes -= sizeof *deferred + deferred->packet.length;
 }
 
 static void release(struct node *node, struct timer *timer)
 {
-    struct held_packet *held = CONTAINER(timer, struct held_packet, timer);
-    unlist(node, held);
-    if (held->packet.delay_us) {
-        held->packet.delay_us = 0;
-        faults_deliver(node, &held->packet);
+    struct deferred_packet *deferred = CONTAINER(timer, struct deferred_packet, timer);
+    dequeue(node, deferred);
+    if (deferred->packet.delay_us) {
+        deferred->packet.delay_us = 0;
+        faults_deliver(node, &deferred->packet);
     } else {
-        deliver(node, &held->packet);
+        deliver(node, &deferred->packet);
     }
-    free(held);
+    free(deferred);
 }
 
 /* Past the limit a packet is lost, as in any network with too much in flight. */
-static void hold(struct node *node, struct list *list, const struct packet *packet, uint64_t time)
+static void defer(struct node *node, struct list *list, const struct packet *packet, uint64_t time)
 {
-    size_t size = sizeof(struct held_packet) + packet->length;
-    struct held_packet *held = node->held_bytes + size <= MAX_HELD_BYTES ? malloc(size) : NULL;
-    if (!held)
+    size_t size = sizeof(struct deferred_packet) + packet->length;
+    struct deferred_packet *deferred =
+        node->deferred_bytes + size <= MAX_DEFERRED_BYTES ? malloc(size) : NULL;
+    if (!deferred)
         return;
-    *held = (struct held_packet){.timer.expire = release};
-    memcpy((char *)held + offsetof(struct held_packet, packet), packet,
+    *deferred = (struct deferred_packet){.timer.expire = release};
+    memcpy((char *)deferred + offsetof(struct deferred_packet, packet), packet,
            sizeof *packet + packet->length);
-    node->held_bytes += size;
-    list_append(list, &held->entry);
-    timer_start(node, &held->timer, now() + time);
+    node->deferred_bytes += size;
+    list_append(list, &deferred->entry);
+    timer_start(node, &deferred->timer, now() + time);
 }
 
-/* Every packet that leaves a lane comes through here. */
+/* Every packet that leaves a ring comes through here. */
 void faults_deliver(struct node *node, const struct packet *packet)
 {
     if (packet->delay_us) {
-        hold(node, &node->delayed, packet, packet->delay_us * MICROSECOND);
+        defer(node, &node->delayed, packet, packet->delay_us * MICROSECOND);
         return;
     }
-    struct held_packet *overtaken = NULL;
-    LIST_EACH (held, &node->overtakable, struct held_packet, entry)
-        if (held->packet.dest_qp == packet->dest_qp)
-            overtaken = held;
+    struct deferred_packet *overtaken = NULL;
+    LIST_EACH (deferred, &node->reordered, struct deferred_packet, entry)
+        if (deferred->packet.dest_qp == packet->dest_qp)
+            overtaken = deferred;
     if (packet->flags & REORDER && !overtaken) {
-        hold(node, &node->overtakable, packet, OVERTAKING_TIME);
+        defer(node, &node->reordered, packet, REORDER_TIMEOUT);
         return;
     }
     deliver(node, packet);
@@ -121,10 +122,10 @@ void faults_deliver(struct node *node, const struct packet *packet)
         release(node, &overtaken->timer);
 }
 
-void faults_discard_held(struct node *node)
+void faults_discard_deferred(struct node *node)
 {
-    LIST_EACH (held, &node->delayed, struct held_packet, entry)
-        free(held);
-    LIST_EACH (held, &node->overtakable, struct held_packet, entry)
-        free(held);
+    LIST_EACH (deferred, &node->delayed, struct deferred_packet, entry)
+        free(deferred);
+    LIST_EACH (deferred, &node->reordered, struct deferred_packet, entry)
+        free(deferred);
 }

@@ -8,68 +8,68 @@ enum { TAG_BITS = 8, SMALLEST_TABLE = 1024 };
 static bool grow(struct key_table *table)
 {
     uint32_t size = MAX(2 * table->size, SMALLEST_TABLE);
-    struct grant **grants = reallocarray(table->grants, size, sizeof *grants);
-    if (!grants)
+    struct mkey **mkeys = reallocarray(table->mkeys, size, sizeof *mkeys);
+    if (!mkeys)
         return false;
-    memset(grants + table->size, 0, (size - table->size) * sizeof *grants);
-    table->grants = grants;
+    memset(mkeys + table->size, 0, (size - table->size) * sizeof *mkeys);
+    table->mkeys = mkeys;
     table->size = size;
     return true;
 }
 
 /* Indexes are used in turn, so that a stale key stays invalid for as long as can be. */
-int key_add(struct key_table *table, struct grant *grant)
+int key_add(struct key_table *table, struct mkey *mkey)
 {
     if (table->used == MAX_KEYS || (2 * table->used >= table->size && !grow(table)))
         return ENOMEM;
     do
         table->cursor = (table->cursor + 1) % table->size;
-    while (!table->cursor || table->grants[table->cursor]);
-    table->grants[table->cursor] = grant;
+    while (!table->cursor || table->mkeys[table->cursor]);
+    table->mkeys[table->cursor] = mkey;
     table->used++;
-    grant->key = table->cursor << TAG_BITS | (++table->serial * 89 % 251);
+    mkey->key = table->cursor << TAG_BITS | (++table->serial * 89 % 251);
     return 0;
 }
 
-void key_remove(struct key_table *table, struct grant *grant)
+void key_remove(struct key_table *table, struct mkey *mkey)
 {
-    table->grants[grant->key >> TAG_BITS] = NULL;
+    table->mkeys[mkey->key >> TAG_BITS] = NULL;
     table->used--;
 }
 
 /* What has this key's index, whatever its tag. */
-struct grant *key_slot(struct key_table *table, uint32_t key)
+struct mkey *key_slot(struct key_table *table, uint32_t key)
 {
     uint32_t index = key >> TAG_BITS;
-    return index < table->size ? table->grants[index] : NULL;
+    return index < table->size ? table->mkeys[index] : NULL;
 }
 
-static struct grant *find(struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t length,
-                          uint32_t access)
+static struct mkey *find(struct ibv_pd *pd, uint32_t key, uint64_t address, uint64_t length,
+                         uint32_t access)
 {
-    struct grant *grant = key_slot(&context_of(pd->context)->node->keys, key);
-    bool allowed = grant && grant->key == key && grant->pd == pd &&
-                   (grant->access & access) == access && address >= grant->iova &&
-                   length <= grant->length && address - grant->iova <= grant->length - length;
-    return allowed ? grant : NULL;
+    struct mkey *mkey = key_slot(&context_of(pd->context)->node->keys, key);
+    bool allowed = mkey && mkey->key == key && mkey->pd == pd &&
+                   (mkey->access & access) == access && address >= mkey->iova &&
+                   length <= mkey->length && address - mkey->iova <= mkey->length - length;
+    return allowed ? mkey : NULL;
 }
 
 static uint8_t *local_memory(struct ibv_pd *pd, const struct ibv_sge *sge, uint32_t access)
 {
-    struct grant *grant = find(pd, sge->lkey, sge->addr, sge->length, access);
-    return grant && !grant->window ? grant->memory + (sge->addr - grant->iova) : NULL;
+    struct mkey *mkey = find(pd, sge->lkey, sge->addr, sge->length, access);
+    return mkey && !mkey->window ? mkey->memory + (sge->addr - mkey->iova) : NULL;
 }
 
 uint8_t *remote_memory(struct qp *qp, uint32_t key, uint64_t address, uint64_t length,
                        uint32_t access)
 {
-    struct grant *grant = find(qp->ibv.pd, key, address, length, access);
-    if (!grant)
+    struct mkey *mkey = find(qp->ibv.pd, key, address, length, access);
+    if (!mkey)
         return NULL;
-    struct window *window = grant->window;
+    struct window *window = mkey->window;
     if (window && window->ibv.type == IBV_MW_TYPE_2 && window->qp_num != qp->ibv.qp_num)
         return NULL;
-    return grant->memory + (address - grant->iova);
+    return mkey->memory + (address - mkey->iova);
 }
 
 bool sges_are_readable(struct qp *qp, const struct ibv_sge *sges, unsigned count)

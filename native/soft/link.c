@@ -1,9 +1,9 @@
-/* Lanes: lossless rings of packets with one writer and one reader.
+/* Links between nodes: lossless single-producer, single-consumer rings of packets.
  *
- * A node's file holds a lane for every slot that might send to it, and takes memory only for those
- * that do. A lane's whole state is its two positions, so it outlives a writer killed at any point,
+ * A node's file holds a ring for every slot that might send to it, and takes memory only for those
+ * that do. A ring's whole state is its two positions, so it outlives a writer killed at any point,
  * and the slot's next owner carries on from there. A reader never waits for anything, so two full
- * lanes cannot block each other.
+ * rings cannot block each other.
  */
 #include "objects.h"
 
@@ -13,38 +13,38 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define WATCH_INTERVAL (50 * MILLISECOND)
+#define WATCHDOG_INTERVAL (50 * MILLISECOND)
 
 enum {
     LARGEST_PAGE = 64 * 1024,
-    /* How much is written or read before the other side hears of it, so that both can work. */
-    BURST_BYTES = LANE_BYTES / 4,
+    /* How much is written or read before the position is published, so that both can work. */
+    BURST_BYTES = RING_BYTES / 4,
     BURST_PACKETS = 64,
     /* Datagrams wait two seconds for a reader that has stopped, like a switch's queue lifetime. */
-    WATCHES_UNTIL_STALLED = 40,
+    CHECKS_UNTIL_STALLED = 40,
 };
 
-struct lane {
+struct ring {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t written;
     _Atomic int writer_cpu;
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t read;
     _Atomic bool writer_waits;
-    _Alignas(2 * CACHE_LINE) uint8_t bytes[LANE_BYTES];
+    _Alignas(2 * CACHE_LINE) uint8_t bytes[RING_BYTES];
 };
 
-#define LANE_STRIDE ROUND_UP(sizeof(struct lane), LARGEST_PAGE)
+#define RING_STRIDE ROUND_UP(sizeof(struct ring), LARGEST_PAGE)
 
 static size_t footprint(size_t length)
 {
     return ROUND_UP(sizeof(struct packet) + length, CACHE_LINE);
 }
 
-static struct packet *packet_at(struct lane *lane, uint64_t position)
+static struct packet *packet_at(struct ring *ring, uint64_t position)
 {
-    return (struct packet *)&lane->bytes[position % LANE_BYTES];
+    return (struct packet *)&ring->bytes[position % RING_BYTES];
 }
 
-static void *map_lanes(int file, off_t offset, size_t length)
+static void *map_rings(int file, off_t offset, size_t length)
 {
     void *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, file, offset);
     if (memory == MAP_FAILED)
@@ -53,9 +53,9 @@ static void *map_lanes(int file, off_t offset, size_t length)
     return memory;
 }
 
-static struct lane *own_lane(struct node *node, unsigned writer)
+static struct ring *rx_ring(struct node *node, unsigned writer)
 {
-    return (struct lane *)((char *)node->lanes + writer * LANE_STRIDE);
+    return (struct ring *)((char *)node->rings + writer * RING_STRIDE);
 }
 
 static void disconnect(struct link *link)
@@ -63,26 +63,26 @@ static void disconnect(struct link *link)
     if (link->out)
         munmap(link->out, sizeof *link->out);
     link->out = NULL;
-    link->stalled_watches = 0;
+    link->stalled_checks = 0;
 }
 
-static int connect_lane(struct node *node, struct link *link)
+static int connect_ring(struct node *node, struct link *link)
 {
-    int file = slot_open_lanes(&node->fabric, link->slot, 0);
+    int file = slot_open_rings(&node->fabric, link->slot, 0);
     if (file < 0)
         return errno;
-    off_t offset = node->slot * LANE_STRIDE;
+    off_t offset = node->slot * RING_STRIDE;
     int error;
     while ((error = posix_fallocate(file, offset, sizeof *link->out)) == EINTR)
         continue;
-    if (!error && !(link->out = map_lanes(file, offset, sizeof *link->out)))
+    if (!error && !(link->out = map_rings(file, offset, sizeof *link->out)))
         error = errno;
     close(file);
     if (error)
         return error;
     link->written = link->published = link->write_limit = atomic_load(&link->out->written);
     if (link->slot == node->slot)
-        link->in = own_lane(node, node->slot);
+        link->in = rx_ring(node, node->slot);
     return 0;
 }
 
@@ -91,7 +91,7 @@ static void make_runnable(struct node *node, struct link *link)
     list_append(&node->runnable, &link->runnable);
 }
 
-/* Follows the slot from one owner to the next. */
+/* Reconnects if the slot has a new owner. */
 bool link_is_open(struct node *node, struct link *link)
 {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
@@ -101,11 +101,11 @@ bool link_is_open(struct node *node, struct link *link)
     disconnect(link);
     if (!list_empty(&link->waiting))
         make_runnable(node, link);
-    int error = generation % 2 ? connect_lane(node, link) : 0;
+    int error = generation % 2 ? connect_ring(node, link) : 0;
     if (!error)
         link->generation = generation;
     else if (error != ENOENT && !atomic_flag_test_and_set(&warned))
-        fprintf(stderr, "ibpy-soft: packets are being lost: cannot add a lane in %s: %s\n",
+        fprintf(stderr, "ibpy-soft: packets are being lost: cannot add a ring in %s: %s\n",
                 node->path, strerror(error));
     return link->out;
 }
@@ -124,34 +124,34 @@ bool link_is_unread(const struct link *link, uint64_t position)
 
 bool link_is_stalled(const struct link *link)
 {
-    return link->stalled_watches >= WATCHES_UNTIL_STALLED;
+    return link->stalled_checks >= CHECKS_UNTIL_STALLED;
 }
 
-static void watch_full_lane(struct node *node, struct timer *timer)
+static void check_full_ring(struct node *node, struct timer *timer)
 {
-    struct link *link = CONTAINER(timer, struct link, watch);
+    struct link *link = CONTAINER(timer, struct link, watchdog);
     if (link_peer_is_gone(node, link) || list_empty(&link->waiting))
         return;
     uint64_t position = atomic_load(&link->out->read);
-    link->stalled_watches = position == link->watched_position ? link->stalled_watches + 1 : 0;
-    link->watched_position = position;
+    link->stalled_checks = position == link->checked_position ? link->stalled_checks + 1 : 0;
+    link->checked_position = position;
     make_runnable(node, link);
 }
 
-static void call(struct node *node, unsigned slot, unsigned caller, bool urgent)
+static void notify(struct node *node, unsigned slot, unsigned sender, bool urgent)
 {
-    struct mailbox *mailbox = &node->fabric.shared->mailboxes[slot];
-    slot_set_add(mailbox->callers, caller);
-    uint32_t attention = atomic_load(&mailbox->attention);
-    if (attention == ASLEEP || (attention == NAPPING && urgent))
+    struct doorbell *doorbell = &node->fabric.shared->doorbells[slot];
+    slot_set_add(doorbell->pending, sender);
+    uint32_t engine_state = atomic_load(&doorbell->engine_state);
+    if (engine_state == ENGINE_SLEEPING || (engine_state == ENGINE_STANDBY && urgent))
         node_wake_later(node, slot);
 }
 
 /* Replies go out before the packets they answer count as read: the ACK timer relies on it. */
 static void publish(struct node *node, struct link *link)
 {
-    bool news = link->out && link->written != link->published;
-    if (news) {
+    bool changed = link->out && link->written != link->published;
+    if (changed) {
         STORE(link->out->writer_cpu, sched_getcpu());
         atomic_store_explicit(&link->out->written, link->written, memory_order_release);
     }
@@ -160,13 +160,13 @@ static void publish(struct node *node, struct link *link)
         atomic_store(&link->in->read, link->read);
         if (atomic_load(&link->in->writer_waits)) {
             atomic_store(&link->in->writer_waits, false);
-            news = true;
+            changed = true;
         }
     }
-    if (news && link->slot == node->slot)
+    if (changed && link->slot == node->slot)
         make_runnable(node, link);
-    else if (news)
-        call(node, link->slot, node->slot, link->urgent);
+    else if (changed)
+        notify(node, link->slot, node->slot, link->urgent);
     link->urgent = false;
     list_remove(&link->unpublished);
 }
@@ -175,23 +175,23 @@ static bool has_room(struct link *link, size_t bytes)
 {
     if (link->written + bytes <= link->write_limit)
         return true;
-    link->write_limit = atomic_load(&link->out->read) + LANE_BYTES;
+    link->write_limit = atomic_load(&link->out->read) + RING_BYTES;
     if (link->written + bytes > link->write_limit)
         return false;
-    link->stalled_watches = 0;
+    link->stalled_checks = 0;
     return true;
 }
 
 /* Room for a packet in an open link, or NULL. Then the link is run again once it has room. */
 struct packet *link_reserve(struct node *node, struct link *link, size_t length)
 {
-    size_t before_end = LANE_BYTES - link->written % LANE_BYTES;
+    size_t before_end = RING_BYTES - link->written % RING_BYTES;
     size_t padding = footprint(length) > before_end ? before_end : 0;
     if (!has_room(link, padding + footprint(length))) {
         atomic_store(&link->out->writer_waits, true);
         if (!has_room(link, padding + footprint(length))) {
-            if (!listed(&link->watch.entry))
-                timer_start(node, &link->watch, now() + WATCH_INTERVAL);
+            if (!listed(&link->watchdog.entry))
+                timer_start(node, &link->watchdog, now() + WATCHDOG_INTERVAL);
             return NULL;
         }
     }
@@ -214,13 +214,13 @@ void link_commit(struct node *node, struct link *link, size_t length)
 static bool receive_burst(struct node *node, struct link *link, uint64_t end)
 {
     uint64_t start = link->read;
-    node->receives_ran_out = false;
+    node->rq_empty = false;
     for (int count = 0; link->read < end; count++) {
         /* Stopping when the receives run out lets a program that is polling post more. */
-        if (count == BURST_PACKETS || link->read - start >= BURST_BYTES || node->receives_ran_out)
+        if (count == BURST_PACKETS || link->read - start >= BURST_BYTES || node->rq_empty)
             return true;
         const struct packet *packet = packet_at(link->in, link->read);
-        size_t before_end = LANE_BYTES - link->read % LANE_BYTES;
+        size_t before_end = RING_BYTES - link->read % RING_BYTES;
         if (packet->kind >= PACKET_PADDING || packet->length > MAX_MTU ||
             footprint(packet->length) > before_end) {
             link->read += before_end;
@@ -232,7 +232,7 @@ static bool receive_burst(struct node *node, struct link *link, uint64_t end)
     return false;
 }
 
-/* Takes in everything that the peer has sent so far. */
+/* Receives everything that the peer has sent so far. */
 void link_drain(struct node *node, struct link *link)
 {
     if (!link->in)
@@ -242,7 +242,7 @@ void link_drain(struct node *node, struct link *link)
     make_runnable(node, link);
 }
 
-/* Each QP sends until it is done or held up. One that is held up goes to the back of the line. */
+/* Round robin: each QP sends until it is done or blocked, and a blocked one is requeued. */
 static void transmit(struct link *link)
 {
     while (!list_empty(&link->waiting)) {
@@ -263,7 +263,7 @@ static void serve(struct node *node, struct link *link)
     if (more && link->slot == node->slot)
         make_runnable(node, link);
     else if (more || (node->budget <= 0 && !list_empty(&link->waiting)))
-        call(node, node->slot, link->slot, false);
+        notify(node, node->slot, link->slot, false);
 }
 
 void link_schedule(struct node *node, struct link *link, struct list *qp_entry)
@@ -285,15 +285,15 @@ void links_run(struct node *node)
     }
 }
 
-void links_take_mail(struct node *node)
+void links_poll(struct node *node)
 {
-    uint64_t callers[SLOT_WORDS];
+    uint64_t pending[SLOT_WORDS];
     for (unsigned word = 0; word < SLOT_WORDS; word++) {
-        _Atomic uint64_t *mail = &node->mailbox->callers[word];
-        callers[word] = atomic_load(mail) ? atomic_exchange(mail, 0) : 0;
+        _Atomic uint64_t *bits = &node->doorbell->pending[word];
+        pending[word] = atomic_load(bits) ? atomic_exchange(bits, 0) : 0;
     }
-    for (unsigned slot; (slot = slot_set_pop(callers));) {
-        node->links[slot].in = own_lane(node, slot);
+    for (unsigned slot; (slot = slot_set_pop(pending));) {
+        node->links[slot].in = rx_ring(node, slot);
         if (slot != node->slot)
             STORE(node->peer_cpu, LOAD(node->links[slot].in->writer_cpu));
         make_runnable(node, &node->links[slot]);
@@ -301,7 +301,7 @@ void links_take_mail(struct node *node)
     links_run(node);
 }
 
-/* Lets go of the lanes of nodes that have left. */
+/* Unmaps the rings of nodes that have left. */
 void links_refresh(struct node *node)
 {
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++)
@@ -312,15 +312,15 @@ void links_refresh(struct node *node)
 int links_open(struct node *node)
 {
     for (unsigned slot = 0; slot < SLOTS; slot++) {
-        node->links[slot] = (struct link){.slot = slot, .watch.expire = watch_full_lane};
+        node->links[slot] = (struct link){.slot = slot, .watchdog.expire = check_full_ring};
         list_init(&node->links[slot].waiting);
     }
-    int file = slot_open_lanes(&node->fabric, node->slot, O_CREAT | O_EXCL);
+    int file = slot_open_rings(&node->fabric, node->slot, O_CREAT | O_EXCL);
     if (file < 0)
         return errno;
-    if (!ftruncate(file, SLOTS * LANE_STRIDE))
-        node->lanes = map_lanes(file, 0, SLOTS * LANE_STRIDE);
-    int error = node->lanes ? 0 : errno;
+    if (!ftruncate(file, SLOTS * RING_STRIDE))
+        node->rings = map_rings(file, 0, SLOTS * RING_STRIDE);
+    int error = node->rings ? 0 : errno;
     close(file);
     return error;
 }
@@ -329,6 +329,6 @@ void links_close(struct node *node)
 {
     for (unsigned slot = 0; slot < SLOTS; slot++)
         disconnect(&node->links[slot]);
-    if (node->lanes)
-        munmap(node->lanes, SLOTS * LANE_STRIDE);
+    if (node->rings)
+        munmap(node->rings, SLOTS * RING_STRIDE);
 }

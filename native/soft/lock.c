@@ -1,11 +1,11 @@
-/* The node's lock. Taking it catches up with the fabric; releasing it finishes what was begun. */
+/* The node's lock. Locking applies changes to the fabric; unlocking runs deferred work. */
 #include "objects.h"
 
 enum { SPINS_BEFORE_SLEEPING = 200 };
 
-static void catch_up(struct node *node)
+static void refresh(struct node *node)
 {
-    node->budget = LANE_BYTES;
+    node->budget = RING_BYTES;
     uint32_t revision = atomic_load(&node->fabric.shared->revision);
     if (revision == node->revision)
         return;
@@ -18,31 +18,31 @@ static void catch_up(struct node *node)
 
 static void wait_for_lock(struct node *node)
 {
-    atomic_fetch_add(&node->contenders, 1);
+    atomic_fetch_add(&node->waiters, 1);
     for (int spins = 0; pthread_mutex_trylock(&node->lock); cpu_relax())
         if (++spins == SPINS_BEFORE_SLEEPING) {
             pthread_mutex_lock(&node->lock);
             break;
         }
-    atomic_fetch_sub(&node->contenders, 1);
+    atomic_fetch_sub(&node->waiters, 1);
 }
 
 struct node *node_lock(struct node *node)
 {
     if (node->inherited)
-        return refuse(EIO);
+        return null_with_errno(EIO);
     if (pthread_mutex_trylock(&node->lock))
         wait_for_lock(node);
-    catch_up(node);
+    refresh(node);
     return node;
 }
 
-/* For work that can wait. It stands back for those that cannot, as a mutex alone would not. */
+/* For polls. It fails while another thread waits, which a busy poller would otherwise starve. */
 bool node_try_lock(struct node *node)
 {
-    if (LOAD(node->contenders) || pthread_mutex_trylock(&node->lock))
+    if (LOAD(node->waiters) || pthread_mutex_trylock(&node->lock))
         return false;
-    catch_up(node);
+    refresh(node);
     return true;
 }
 
@@ -62,17 +62,17 @@ void node_unlock(struct node *node)
 
     /* A thread that we wake may take our CPU, and the first thing that it wants is this lock. */
     uint64_t to_wake[SLOT_WORDS];
-    struct event_queue *to_ring[MAX_RINGING];
-    unsigned ringing = node->ringing;
+    struct event_queue *to_signal[MAX_SIGNALS];
+    unsigned signal_count = node->signal_count;
     memcpy(to_wake, node->to_wake, sizeof to_wake);
     memset(node->to_wake, 0, sizeof to_wake);
-    for (unsigned i = 0; i < ringing; i++)
-        to_ring[i] = node->to_ring[i];
-    node->ringing = 0;
+    for (unsigned i = 0; i < signal_count; i++)
+        to_signal[i] = node->to_signal[i];
+    node->signal_count = 0;
     pthread_mutex_unlock(&node->lock);
 
-    for (unsigned i = 0; i < ringing; i++)
-        event_queue_ring(to_ring[i]);
+    for (unsigned i = 0; i < signal_count; i++)
+        event_queue_signal(to_signal[i]);
     for (unsigned slot; (slot = slot_set_pop(to_wake));)
         slot_wake(&node->fabric, slot);
     errno = error;

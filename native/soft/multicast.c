@@ -50,7 +50,7 @@ static struct attachment *find(struct qp *qp, const union ibv_gid *mgid, uint16_
 int ibv_attach_mcast(struct ibv_qp *ibv, const union ibv_gid *mgid, uint16_t mlid)
 {
     struct qp *qp = (struct qp *)ibv;
-    LOCKED struct node *node = enter(ibv->context);
+    LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
     if (ibv->qp_type != IBV_QPT_UD || !gid_is_multicast(mgid) ||
@@ -85,7 +85,7 @@ static void detach(struct attachment *attachment)
 
 int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *mgid, uint16_t mlid)
 {
-    LOCKED struct node *node = enter_even_if_failed(qp->context);
+    LOCKED struct node *node = context_lock_even_if_failed(qp->context);
     if (!node)
         return EIO;
     struct attachment *attachment = find((struct qp *)qp, mgid, mlid);

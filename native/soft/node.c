@@ -6,22 +6,22 @@
 static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list nodes = {&nodes, &nodes};
 
-static void give_up_slot(struct node *node)
+static void release_slot(struct node *node)
 {
-    slot_vacate(&node->fabric, node->slot);
+    slot_release(&node->fabric, node->slot);
     slots_reap_dead(&node->fabric);
 }
 
 static void destroy(struct node *node)
 {
     if (node->slot)
-        give_up_slot(node);
-    faults_discard_held(node);
+        release_slot(node);
+    faults_discard_deferred(node);
     links_close(node);
     capture_close(node);
     fabric_detach(&node->fabric);
     pthread_mutex_destroy(&node->lock);
-    free(node->keys.grants);
+    free(node->keys.mkeys);
     free(node->qps);
     free(node);
 }
@@ -33,7 +33,7 @@ static int start(struct node *node)
     if (error || (error = slot_claim(&node->fabric, &slot)))
         return error;
     node->slot = slot;
-    node->mailbox = &node->fabric.shared->mailboxes[slot];
+    node->doorbell = &node->fabric.shared->doorbells[slot];
     if (!(node->qps = calloc(QPS_PER_NODE, sizeof *node->qps)))
         return ENOMEM;
     if ((error = links_open(node)))
@@ -57,7 +57,7 @@ static struct node *create(const char *path)
     list_init(&node->runnable);
     list_init(&node->unpublished);
     list_init(&node->delayed);
-    list_init(&node->overtakable);
+    list_init(&node->reordered);
     list_init(&node->engine.timers);
     for (unsigned bucket = 0; bucket < GROUP_BUCKETS; bucket++)
         list_init(&node->groups[bucket]);
@@ -65,7 +65,7 @@ static struct node *create(const char *path)
     int error = start(node);
     if (error) {
         destroy(node);
-        return refuse(error);
+        return null_with_errno(error);
     }
     list_append(&nodes, &node->entry);
     return node;
@@ -101,7 +101,7 @@ void node_leave(struct node *node)
 }
 
 /* So that a change made from this process has raised its events by the time the call returns. */
-void nodes_catch_up(void)
+void nodes_refresh(void)
 {
     pthread_mutex_lock(&nodes_lock);
     LIST_EACH (node, &nodes, struct node, entry)
@@ -142,6 +142,6 @@ __attribute__((destructor)) static void on_exit_with_devices_open(void)
         return;
     LIST_EACH (node, &nodes, struct node, entry)
         if (!node->inherited)
-            give_up_slot(node);
+            release_slot(node);
     pthread_mutex_unlock(&nodes_lock);
 }

@@ -1,14 +1,14 @@
-/* A node is one process on one fabric. It plays the adapter for all the ports that it has open.
+/* A node is one process on one fabric. It acts as the adapter for all the ports that it has open.
  *
- * Each node has a lane, a ring of packets in shared memory, to each node that it talks to. A QP
- * number names its node, so a sender finds the lane at once, and the receiver checks the address.
- * Only a node touches its own program's memory: one copy into the lane and one out of it.
+ * Each node has a ring of packets in shared memory to each node that it sends to. A QP number
+ * contains its node's slot, so a sender finds the ring directly; the receiver checks the address.
+ * Only a node touches its own program's memory: one copy into the ring and one out of it.
  *
- * The work is done by whichever thread is at hand. A post sends, and a poll receives. What they
- * leave, and everything while the program is busy or asleep, falls to the node's engine thread.
+ * Progress is made in the calling thread: a post sends, and a poll receives. The node's engine
+ * thread does the rest, and makes all progress while the program is not polling.
  *
  * One lock guards a node and all its objects. A holder does a bounded amount of copying, and
- * wakes other threads only after letting go. Functions expect the lock unless they are verbs.
+ * wakes other threads only after unlocking. Functions expect the lock unless they are verbs.
  */
 #pragma once
 
@@ -18,7 +18,7 @@
 
 #include <semaphore.h>
 
-enum { LANE_BYTES = 256 * 1024, QPS_PER_NODE = 1 << 16, MAX_RINGING = 16 };
+enum { RING_BYTES = 256 * 1024, QPS_PER_NODE = 1 << 16, MAX_SIGNALS = 16 };
 
 struct node;
 
@@ -28,19 +28,19 @@ struct timer {
     void (*expire)(struct node *node, struct timer *timer);
 };
 
-/* The pair of lanes between this node and one other, or itself. */
+/* The pair of rings between this node and one other, or itself. */
 struct link {
     unsigned slot;
     uint32_t generation;   /* Of the peer that `out` leads to. */
-    struct lane *in, *out; /* `out` is NULL while nobody is in the slot. */
+    struct ring *in, *out; /* `out` is NULL while nobody is in the slot. */
     uint64_t read;         /* Positions in bytes, which never wrap. */
     uint64_t written, published, write_limit;
-    bool urgent;         /* Something was written that the peer's program will not poll for. */
+    bool urgent;         /* A one-sided operation was written, which the peer will not poll for. */
     struct list waiting; /* QPs with something to send. */
     struct list runnable, unpublished;
-    struct timer watch; /* Runs while `out` is full. */
-    uint64_t watched_position;
-    unsigned stalled_watches;
+    struct timer watchdog; /* Runs while `out` is full. */
+    uint64_t checked_position;
+    unsigned stalled_checks;
 };
 
 struct engine {
@@ -52,31 +52,31 @@ struct engine {
 };
 
 struct key_table {
-    struct grant **grants;
+    struct mkey **mkeys;
     uint32_t size, used, cursor, serial;
 };
 
 struct node {
     struct fabric fabric;
-    struct mailbox *mailbox;
+    struct doorbell *doorbell;
     unsigned slot;
     bool inherited;         /* This process was forked from the owner. */
     _Atomic uint32_t polls; /* Roughly how often the program has looked for more work. */
-    _Atomic int peer_cpu;   /* Where the last node that we heard from was running. */
+    _Atomic int peer_cpu;   /* The CPU of the last sender. */
 
     _Alignas(CACHE_LINE) pthread_mutex_t lock;
-    _Atomic uint32_t contenders;
-    int32_t budget; /* Bytes that the holder may still send. */
-    bool receives_ran_out, cq_overran;
+    _Atomic uint32_t waiters;
+    int32_t budget; /* Bytes that may still be sent before unlocking. */
+    bool rq_empty, cq_overran;
     bool streaming; /* Part of a long message has passed since the engine last looked. */
     uint32_t revision;
     unsigned armed_cqs;
 
-    /* What the holder owes before and after it lets go. */
+    /* Work that is deferred to node_unlock. */
     struct list runnable, unpublished;
     uint64_t to_wake[SLOT_WORDS];
-    struct event_queue *to_ring[MAX_RINGING];
-    unsigned ringing;
+    struct event_queue *to_signal[MAX_SIGNALS];
+    unsigned signal_count;
 
     struct engine engine;
     struct list contexts;
@@ -84,12 +84,12 @@ struct node {
     struct qp **qps; /* By the low bits of their numbers. */
     unsigned qp_count;
     struct list groups[GROUP_BUCKETS];
-    struct list delayed, overtakable; /* Packets that a fault holds back. */
-    size_t held_bytes;
+    struct list delayed, reordered; /* Packets that a fault has deferred. */
+    size_t deferred_bytes;
     uint32_t capture;
     int capture_file;
 
-    void *lanes;
+    void *rings;
     struct link links[SLOTS];
     struct packet_buffer scratch;
 
@@ -104,18 +104,18 @@ static inline struct link *link_to_qp(struct node *node, uint32_t qp_num)
     return &node->links[qp_num / QPS_PER_NODE % SLOTS];
 }
 
-static inline bool node_has_mail(struct node *node)
+static inline bool node_has_pending(struct node *node)
 {
     uint64_t any = 0;
     for (unsigned word = 0; word < SLOT_WORDS; word++)
-        any |= atomic_load(&node->mailbox->callers[word]);
+        any |= atomic_load(&node->doorbell->pending[word]);
     return any;
 }
 
 /* node.c */
 struct node *node_join(const char *path);
 void node_leave(struct node *node);
-void nodes_catch_up(void);
+void nodes_refresh(void);
 
 /* lock.c */
 struct node *node_lock(struct node *node); /* NULL in a forked child. */
@@ -135,7 +135,7 @@ static inline void unlock_at_end_of_scope(struct node **node)
 uint64_t now(void);
 int engine_start(struct node *node);
 void engine_stop(struct node *node);
-void engine_expect_sleeper(struct node *node);
+void engine_leave_standby(struct node *node);
 void timer_start(struct node *node, struct timer *timer, uint64_t deadline);
 void timer_stop(struct timer *timer);
 
@@ -143,7 +143,7 @@ void timer_stop(struct timer *timer);
 int links_open(struct node *node);
 void links_close(struct node *node);
 void links_refresh(struct node *node);
-void links_take_mail(struct node *node);
+void links_poll(struct node *node);
 void links_run(struct node *node);
 void link_schedule(struct node *node, struct link *link, struct list *qp_entry);
 void link_drain(struct node *node, struct link *link);

@@ -17,11 +17,11 @@ enum {
     MAX_GROUP_ATTACHMENTS = 8192,
 };
 
-/* Events that wait for the program, behind a descriptor that holds one token for each. */
+/* Events not yet read. `fd` is a semaphore eventfd that counts them. */
 struct event_queue {
     int fd;
     struct list events;
-    _Atomic unsigned owed_tokens;
+    _Atomic unsigned pending_signals;
 };
 
 /* What an event is about. `taken` counts those that the program has fetched and must acknowledge.
@@ -59,8 +59,8 @@ struct pd {
     unsigned users;
 };
 
-/* The memory that a key opens, and to whom. */
-struct grant {
+/* A memory key: the range that it covers, with its PD and access rights. */
+struct mkey {
     struct ibv_pd *pd;
     uint8_t *memory;
     uint64_t iova, length;
@@ -70,13 +70,13 @@ struct grant {
 
 struct region {
     struct ibv_mr ibv;
-    struct grant grant;
+    struct mkey mkey;
     unsigned windows;
 };
 
 struct window {
     struct ibv_mw ibv;
-    struct grant grant;
+    struct mkey mkey;
     struct region *region; /* NULL while it is not bound. */
     uint32_t qp_num;       /* The only QP that a type 2 window serves. */
 };
@@ -114,7 +114,7 @@ struct cq {
     bool timestamps;
     enum arming arming;
     struct ibv_moderate_cq moderation;
-    uint32_t unannounced;
+    uint32_t unnotified;
     struct timer moderation_timer;
     struct event_source completion_events, async_events;
     unsigned users;
@@ -185,7 +185,7 @@ struct send_queue {
 
 struct requester {
     uint64_t acked, psn, sent; /* The first PSN that is unacknowledged, to be sent, never sent. */
-    uint64_t lane_position;    /* Where the last packet ended. */
+    uint64_t ring_position;    /* Where the last packet ended. */
     struct timer timer;
     uint8_t retries, rnr_retries; /* Used since the last progress. */
     bool progressed, recovering, awaiting_receive;
@@ -236,19 +236,19 @@ static inline struct context *context_of(struct ibv_context *ibv)
     return CONTAINER(ibv, struct context, verbs.context);
 }
 
-/* How a verb begins: locks the node, or sets errno and returns NULL. */
-static inline struct node *enter_even_if_failed(struct ibv_context *ibv)
+/* The start of every verb: locks the node, or sets errno and returns NULL. */
+static inline struct node *context_lock_even_if_failed(struct ibv_context *ibv)
 {
     return node_lock(context_of(ibv)->node);
 }
 
-static inline struct node *enter(struct ibv_context *ibv)
+static inline struct node *context_lock(struct ibv_context *ibv)
 {
-    struct node *node = enter_even_if_failed(ibv);
+    struct node *node = context_lock_even_if_failed(ibv);
     if (!node || !context_of(ibv)->failed)
         return node;
     node_unlock(node);
-    return refuse(EIO);
+    return null_with_errno(EIO);
 }
 
 /* Only the holder of the lock writes a counter, so the addition need not be atomic. */
@@ -304,16 +304,16 @@ int event_queue_open(struct event_queue *queue);
 void event_queue_close(struct node *node, struct event_queue *queue);
 void event_queue_push(struct node *node, struct event_queue *queue, struct event_source *source,
                       enum ibv_event_type type);
-void event_queue_ring(struct event_queue *queue);
+void event_queue_signal(struct event_queue *queue);
 void event_queue_forget(struct node *node, struct event_queue *queue, struct event_source *source);
 void raise_event(struct context *context, struct event_source *source, enum ibv_event_type type);
 void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *acked,
                 const struct event_source *source);
 
 /* keys.c */
-int key_add(struct key_table *table, struct grant *grant);
-void key_remove(struct key_table *table, struct grant *grant);
-struct grant *key_slot(struct key_table *table, uint32_t key);
+int key_add(struct key_table *table, struct mkey *mkey);
+void key_remove(struct key_table *table, struct mkey *mkey);
+struct mkey *key_slot(struct key_table *table, uint32_t key);
 uint8_t *remote_memory(struct qp *qp, uint32_t key, uint64_t address, uint64_t length,
                        uint32_t access);
 bool sges_are_readable(struct qp *qp, const struct ibv_sge *sges, unsigned count);
@@ -407,4 +407,4 @@ void wire_receive_at(struct qp *qp, const struct packet *packet);
 uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_t qp_num);
 bool faults_impair(struct context *context, struct packet *packet);
 void faults_deliver(struct node *node, const struct packet *packet);
-void faults_discard_held(struct node *node);
+void faults_discard_deferred(struct node *node);

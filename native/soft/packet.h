@@ -1,4 +1,4 @@
-/* A packet as it lies in a lane: InfiniBand's headers, unpacked and in host order. */
+/* A packet as it lies in a ring: InfiniBand's headers, unpacked and in host order. */
 #pragma once
 
 #include "base.h"
@@ -22,7 +22,7 @@ enum packet_kind {
     PACKET_READ_RESPONSE, /* This and the following go from responder to requester. */
     PACKET_ATOMIC_RESPONSE,
     PACKET_ACK,
-    PACKET_PADDING, /* The rest of the lane is unused; go on at its start. */
+    PACKET_PADDING, /* The rest of the ring is unused; go on at its start. */
 };
 
 enum packet_flag {

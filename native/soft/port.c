@@ -37,7 +37,7 @@ void port_write(struct fabric *fabric, unsigned port, const struct port_settings
     struct shared_port *shared = &fabric->shared->ports[port];
     shared->settings[(atomic_load(&shared->version) + 1) % 2] = *settings;
     atomic_fetch_add(&shared->version, 1);
-    slots_announce_change(fabric);
+    slots_notify_change(fabric);
 }
 
 int port_counters_open(struct fabric *fabric, unsigned port, unsigned slot)
@@ -45,7 +45,7 @@ int port_counters_open(struct fabric *fabric, unsigned port, unsigned slot)
     off_t offset = (char *)&fabric->shared->counters[port][slot] - (char *)fabric->shared;
     int error = posix_fallocate(fabric->file, offset, sizeof(struct counters));
     if (!error)
-        slot_set_add(fabric->shared->ports[port].visitors, slot);
+        slot_set_add(fabric->shared->ports[port].counter_slots, slot);
     return error;
 }
 
@@ -59,7 +59,7 @@ void port_counters_sum(struct fabric *fabric, unsigned port, struct counters *su
 {
     *sum = (struct counters){0};
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++) {
-        if (!slot_set_has(fabric->shared->ports[port].visitors, slot))
+        if (!slot_set_has(fabric->shared->ports[port].counter_slots, slot))
             continue;
         struct counters *part = &fabric->shared->counters[port][slot];
         for (unsigned kind = 0; kind < COUNTER_KINDS; kind++)

@@ -1,4 +1,4 @@
-/* Posting to a send queue. What hardware would find only later is left to the completion. */
+/* Posting to a send queue. Errors that hardware finds only later are reported in the completion. */
 #include "objects.h"
 
 enum { KNOWN_FLAGS = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE };
@@ -94,7 +94,8 @@ static void copy_target(struct request *request, const struct qp *qp, const stru
     }
 }
 
-static enum ibv_wc_status foresee(struct qp *qp, const struct ibv_send_wr *wr, uint64_t length)
+static enum ibv_wc_status initial_status(struct qp *qp, const struct ibv_send_wr *wr,
+                                         uint64_t length)
 {
     bool datagram = qp->ibv.qp_type == IBV_QPT_UD;
     if (length > (datagram ? qp_mtu(qp) : MAX_MESSAGE) ||
@@ -118,7 +119,7 @@ static void enqueue(struct qp *qp, const struct ibv_send_wr *wr)
     request->flags = wr->send_flags | (qp->signal_all ? IBV_SEND_SIGNALED : 0);
     request->immediate = wr->imm_data;
     request->length = length;
-    request->status = foresee(qp, wr, length);
+    request->status = initial_status(qp, wr, length);
     request->psn = sq->posted_psn;
     request->packets =
         request->status || is_local(wr->opcode) ? 0 : packets_for(length, qp_mtu(qp));
@@ -141,7 +142,7 @@ static void ring_doorbell(struct qp *qp)
 int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
     struct qp *qp = (struct qp *)ibv;
-    LOCKED struct node *node = enter_even_if_failed(ibv->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     int error = node ? 0 : EIO;
     for (; wr && !error && !(error = check(qp, wr, 0)); wr = wr->next)
         enqueue(qp, wr);
@@ -155,7 +156,7 @@ int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **b
 /* Called without the lock. */
 int post_all_or_none(struct qp *qp, struct ibv_send_wr *first)
 {
-    LOCKED struct node *node = enter_even_if_failed(qp->ibv.context);
+    LOCKED struct node *node = context_lock_even_if_failed(qp->ibv.context);
     int error = node ? 0 : EIO;
     uint32_t ahead = 0;
     for (struct ibv_send_wr *wr = first; wr && !error; wr = wr->next)

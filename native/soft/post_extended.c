@@ -1,7 +1,7 @@
 /* The ibv_wr_* calls. They build an ordinary chain of requests, which ibv_wr_complete posts. */
 #include "objects.h"
 
-struct draft {
+struct wqe {
     struct ibv_send_wr wr;
     struct ibv_sge sges[MAX_SGE];
     uint8_t inline_data[MAX_INLINE];
@@ -12,7 +12,7 @@ struct builder {
     uint64_t allowed;     /* One bit for each opcode. */
     int error;
     uint32_t count, capacity;
-    struct draft drafts[]; /* One more than the capacity, for what does not fit. */
+    struct wqe wqes[]; /* One more than the capacity, for what does not fit. */
 };
 
 static struct builder *builder_of(struct ibv_qp_ex *ex)
@@ -20,12 +20,12 @@ static struct builder *builder_of(struct ibv_qp_ex *ex)
     return ((struct qp *)ex)->builder;
 }
 
-static struct draft *latest(struct ibv_qp_ex *ex)
+static struct wqe *latest(struct ibv_qp_ex *ex)
 {
     struct builder *builder = builder_of(ex);
     if (!builder->count)
         builder->error = EINVAL;
-    return &builder->drafts[MAX(builder->count, 1) - 1];
+    return &builder->wqes[MAX(builder->count, 1) - 1];
 }
 
 static struct ibv_send_wr *begin(struct ibv_qp_ex *ex, enum ibv_wr_opcode opcode)
@@ -35,16 +35,16 @@ static struct ibv_send_wr *begin(struct ibv_qp_ex *ex, enum ibv_wr_opcode opcode
         builder->error = EINVAL;
     if (builder->count <= builder->capacity)
         builder->count++;
-    struct draft *draft = latest(ex);
-    draft->wr = (struct ibv_send_wr){
+    struct wqe *wqe = latest(ex);
+    wqe->wr = (struct ibv_send_wr){
         .wr_id = ex->wr_id,
-        .sg_list = draft->sges,
+        .sg_list = wqe->sges,
         .opcode = opcode,
         .send_flags = ex->wr_flags & ~IBV_SEND_INLINE,
     };
-    if (draft > builder->drafts)
-        draft[-1].wr.next = &draft->wr;
-    return &draft->wr;
+    if (wqe > builder->wqes)
+        wqe[-1].wr.next = &wqe->wr;
+    return &wqe->wr;
 }
 
 static struct ibv_send_wr *begin_rdma(struct ibv_qp_ex *ex, enum ibv_wr_opcode opcode,
@@ -132,14 +132,14 @@ static void wr_set_ud_addr(struct ibv_qp_ex *ex, struct ibv_ah *ah, uint32_t qp_
 
 static void wr_set_sge_list(struct ibv_qp_ex *ex, size_t count, const struct ibv_sge *sges)
 {
-    struct draft *draft = latest(ex);
+    struct wqe *wqe = latest(ex);
     if (count > MAX_SGE) {
         builder_of(ex)->error = EINVAL;
         return;
     }
-    draft->wr.num_sge = count;
+    wqe->wr.num_sge = count;
     for (size_t i = 0; i < count; i++)
-        draft->sges[i] = sges[i];
+        wqe->sges[i] = sges[i];
 }
 
 static void wr_set_sge(struct ibv_qp_ex *ex, uint32_t lkey, uint64_t address, uint32_t length)
@@ -150,7 +150,7 @@ static void wr_set_sge(struct ibv_qp_ex *ex, uint32_t lkey, uint64_t address, ui
 static void wr_set_inline_data_list(struct ibv_qp_ex *ex, size_t count,
                                     const struct ibv_data_buf *parts)
 {
-    struct draft *draft = latest(ex);
+    struct wqe *wqe = latest(ex);
     size_t length = 0;
     for (size_t i = 0; i < count; length += parts[i++].length) {
         if (parts[i].length > MAX_INLINE - length) {
@@ -158,10 +158,10 @@ static void wr_set_inline_data_list(struct ibv_qp_ex *ex, size_t count,
             return;
         }
         if (parts[i].length)
-            memcpy(draft->inline_data + length, parts[i].addr, parts[i].length);
+            memcpy(wqe->inline_data + length, parts[i].addr, parts[i].length);
     }
-    draft->wr.send_flags |= IBV_SEND_INLINE;
-    wr_set_sge(ex, 0, (uintptr_t)draft->inline_data, length);
+    wqe->wr.send_flags |= IBV_SEND_INLINE;
+    wr_set_sge(ex, 0, (uintptr_t)wqe->inline_data, length);
 }
 
 static void wr_set_inline_data(struct ibv_qp_ex *ex, void *data, size_t length)
@@ -186,7 +186,7 @@ static int wr_complete(struct ibv_qp_ex *ex)
     struct builder *builder = builder_of(ex);
     int error = builder->error;
     if (!error && builder->count)
-        error = post_all_or_none((struct qp *)ex, &builder->drafts[0].wr);
+        error = post_all_or_none((struct qp *)ex, &builder->wqes[0].wr);
     pthread_mutex_unlock(&builder->lock);
     return error;
 }
@@ -198,7 +198,7 @@ int builder_open(struct qp *qp, uint64_t send_ops_flags)
         if (send_ops_flags >> opcode & 1 && !opcode_is_supported(qp->ibv.qp_type, opcode))
             return EOPNOTSUPP;
     uint32_t capacity = qp->attr.cap.max_send_wr;
-    if (!(qp->builder = calloc(1, sizeof *qp->builder + (capacity + 1) * sizeof(struct draft))))
+    if (!(qp->builder = calloc(1, sizeof *qp->builder + (capacity + 1) * sizeof(struct wqe))))
         return ENOMEM;
     pthread_mutex_init(&qp->builder->lock, NULL);
     qp->builder->allowed = send_ops_flags;

@@ -14,7 +14,7 @@ void qp_transmit(struct qp *qp)
         requester_transmit(qp);
 }
 
-/* Has a connected QP transmit before the lock is released. */
+/* Schedules a connected QP to transmit before the lock is released. */
 void qp_schedule(struct qp *qp)
 {
     struct node *node = qp->context->node;
@@ -28,7 +28,7 @@ static int open_send_queue(struct send_queue *sq, struct ibv_qp_cap *cap)
         return EINVAL;
     size_t room = MAX(cap->max_send_sge * sizeof(struct ibv_sge), cap->max_inline_data);
     sq->stride = ROUND_UP(sizeof(struct request) + room, _Alignof(struct request));
-    sq->mask = power_of_two_from(cap->max_send_wr) - 1;
+    sq->mask = roundup_pow_of_two(cap->max_send_wr) - 1;
     sq->entries = calloc(sq->mask + 1, sq->stride);
     return sq->entries ? 0 : ENOMEM;
 }
@@ -64,9 +64,9 @@ static void change_users(struct qp *qp, int change)
     qp->context->node->qp_count += change;
 }
 
-static int enlist(struct qp *qp)
+static int assign_number(struct qp *qp)
 {
-    LOCKED struct node *node = enter(qp->ibv.context);
+    LOCKED struct node *node = context_lock(qp->ibv.context);
     if (!node)
         return EIO;
     if (node->qp_count == MAX_QP)
@@ -98,7 +98,7 @@ static int check_request(struct ibv_context *context, const struct ibv_qp_init_a
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init)
 {
     int error = check_request(context, init);
-    struct qp *qp = error ? refuse(error) : calloc(1, sizeof *qp);
+    struct qp *qp = error ? null_with_errno(error) : calloc(1, sizeof *qp);
     if (!qp)
         return NULL;
     qp->ibv = (struct ibv_qp){
@@ -119,9 +119,9 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     error = open_queues(qp, init->cap);
     if (!error && init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
         error = builder_open(qp, init->send_ops_flags);
-    if (error || (error = enlist(qp))) {
+    if (error || (error = assign_number(qp))) {
         free_qp(qp);
-        return refuse(error);
+        return null_with_errno(error);
     }
     init->cap = qp->attr.cap;
     return &qp->ibv;
@@ -149,7 +149,7 @@ int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, UNUSED int mask,
                  struct ibv_qp_init_attr *init)
 {
     struct qp *qp = (struct qp *)ibv;
-    LOCKED struct node *node = enter_even_if_failed(ibv->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     if (!node)
         return EIO;
     *attr = qp->attr;
@@ -182,7 +182,7 @@ void qp_retire(struct qp *qp)
 int ibv_destroy_qp(struct ibv_qp *ibv)
 {
     struct qp *qp = (struct qp *)ibv;
-    struct node *node = enter_even_if_failed(ibv->context);
+    struct node *node = context_lock_even_if_failed(ibv->context);
     if (!node)
         return EIO;
     bool attached = qp->attachments;

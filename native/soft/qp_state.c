@@ -164,7 +164,7 @@ static void move(struct qp *qp, enum ibv_qp_state to, bool notify_when_drained)
 int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
 {
     struct qp *qp = (struct qp *)ibv;
-    LOCKED struct node *node = enter(ibv->context);
+    LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
     enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : qp->attr.qp_state;

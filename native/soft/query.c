@@ -24,7 +24,7 @@ unsigned pkey_table_length(const struct port_settings *settings)
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
-    LOCKED struct node *node = enter(context);
+    LOCKED struct node *node = context_lock(context);
     if (!node)
         return EIO;
     *attr = (struct ibv_device_attr){
@@ -96,7 +96,7 @@ static int query_rt_values(UNUSED struct ibv_context *context, struct ibv_values
 
 static int read_port(struct ibv_context *context, uint32_t port, struct port_settings *settings)
 {
-    LOCKED struct node *node = enter(context);
+    LOCKED struct node *node = context_lock(context);
     if (!node)
         return EIO;
     *settings = context_of(context)->settings;
@@ -182,7 +182,7 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
     return found;
 }
 
-/* How the older queries fail. */
+/* The older queries return -1 and set errno. */
 static int minus_one(int error)
 {
     errno = error;

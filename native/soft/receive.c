@@ -19,7 +19,7 @@ int receive_queue_open(struct receive_queue *rq, struct ibv_pd *pd, uint32_t max
     *rq = (struct receive_queue){
         .pd = pd,
         .stride = receive_size(max_sge),
-        .mask = power_of_two_from(max_wr) - 1,
+        .mask = roundup_pow_of_two(max_wr) - 1,
         .max_wr = max_wr,
         .max_sge = max_sge,
     };
@@ -66,7 +66,7 @@ bool receive_take(struct qp *qp)
 
     uint32_t left = rq->posted - rq->taken;
     if (!left)
-        qp->context->node->receives_ran_out = true;
+        qp->context->node->rq_empty = true;
     struct srq *srq = (struct srq *)qp->ibv.srq;
     if (srq && left < srq->limit) {
         srq->limit = 0;
@@ -118,7 +118,7 @@ void receives_flush(struct qp *qp)
 static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct qp *qp = (struct qp *)ibv;
-    LOCKED struct node *node = enter_even_if_failed(ibv->context);
+    LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     if (!node || ibv->srq || qp->attr.qp_state == IBV_QPS_RESET) {
         *bad_wr = wr;
         return node ? EINVAL : EIO;
@@ -131,7 +131,7 @@ static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv
 
 static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
-    LOCKED struct node *node = enter_even_if_failed(srq->context);
+    LOCKED struct node *node = context_lock_even_if_failed(srq->context);
     if (node)
         return enqueue(&((struct srq *)srq)->queue, wr, bad_wr);
     *bad_wr = wr;
@@ -141,8 +141,8 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init)
 {
     if (!init->attr.max_wr)
-        return refuse(EINVAL);
-    LOCKED struct node *node = enter(pd->context);
+        return null_with_errno(EINVAL);
+    LOCKED struct node *node = context_lock(pd->context);
     struct srq *srq = node ? calloc(1, sizeof *srq) : NULL;
     if (!srq)
         return NULL;
@@ -150,7 +150,7 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init
     int error = receive_queue_open(&srq->queue, pd, init->attr.max_wr, init->attr.max_sge);
     if (error) {
         free(srq);
-        return refuse(error);
+        return null_with_errno(error);
     }
     srq->ibv.context = pd->context;
     srq->ibv.pd = pd;
@@ -165,7 +165,7 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init
 int ibv_modify_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr, int mask)
 {
     struct srq *srq = (struct srq *)ibv;
-    LOCKED struct node *node = enter(ibv->context);
+    LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
     if (mask != IBV_SRQ_LIMIT || attr->srq_limit > srq->queue.max_wr)
@@ -177,7 +177,7 @@ int ibv_modify_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr, int mask)
 int ibv_query_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr)
 {
     struct srq *srq = (struct srq *)ibv;
-    LOCKED struct node *node = enter(ibv->context);
+    LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
     *attr = (struct ibv_srq_attr){srq->queue.max_wr, srq->queue.max_sge, srq->limit};
@@ -186,7 +186,7 @@ int ibv_query_srq(struct ibv_srq *ibv, struct ibv_srq_attr *attr)
 
 static int retire_srq(struct srq *srq)
 {
-    LOCKED struct node *node = enter_even_if_failed(srq->ibv.context);
+    LOCKED struct node *node = context_lock_even_if_failed(srq->ibv.context);
     if (!node)
         return EIO;
     if (srq->users)

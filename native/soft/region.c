@@ -21,7 +21,7 @@ enum {
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
-    LOCKED struct node *node = enter(context);
+    LOCKED struct node *node = context_lock(context);
     struct pd *pd = node ? calloc(1, sizeof *pd) : NULL;
     if (!pd)
         return NULL;
@@ -31,7 +31,7 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
-    LOCKED struct node *node = enter_even_if_failed(pd->context);
+    LOCKED struct node *node = context_lock_even_if_failed(pd->context);
     if (!node)
         return EIO;
     if (((struct pd *)pd)->users)
@@ -63,10 +63,10 @@ static int check_registration(void *memory, size_t length, uint64_t iova, unsign
     return is_mapped(memory, length, access & WRITES) ? 0 : EFAULT;
 }
 
-static struct grant describe(struct ibv_pd *pd, void *memory, size_t length, uint64_t iova,
+static struct mkey make_mkey(struct ibv_pd *pd, void *memory, size_t length, uint64_t iova,
                              unsigned access)
 {
-    return (struct grant){
+    return (struct mkey){
         .pd = pd,
         .memory = memory,
         .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova,
@@ -75,17 +75,17 @@ static struct grant describe(struct ibv_pd *pd, void *memory, size_t length, uin
     };
 }
 
-static void show(struct region *region)
+static void fill_ibv_mr(struct region *region)
 {
-    struct grant *grant = &region->grant;
+    struct mkey *mkey = &region->mkey;
     region->ibv = (struct ibv_mr){
-        .context = grant->pd->context,
-        .pd = grant->pd,
-        .addr = grant->memory,
-        .length = grant->length,
-        .handle = grant->key,
-        .lkey = grant->key,
-        .rkey = grant->key,
+        .context = mkey->pd->context,
+        .pd = mkey->pd,
+        .addr = mkey->memory,
+        .length = mkey->length,
+        .handle = mkey->key,
+        .lkey = mkey->key,
+        .rkey = mkey->key,
     };
 }
 
@@ -94,24 +94,24 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *memory, size_t length, 
 {
     int error = check_registration(memory, length, iova, access);
     if (error)
-        return refuse(error);
+        return null_with_errno(error);
     dma_install_guard();
 
-    LOCKED struct node *node = enter(pd->context);
+    LOCKED struct node *node = context_lock(pd->context);
     if (!node)
         return NULL;
     if ((error = faults_trigger(context_of(pd->context), TRIGGER_REGISTRATION, 0)))
-        return refuse(error);
+        return null_with_errno(error);
     struct region *region = calloc(1, sizeof *region);
     if (!region)
         return NULL;
-    region->grant = describe(pd, memory, length, iova, access);
-    if ((error = key_add(&node->keys, &region->grant))) {
+    region->mkey = make_mkey(pd, memory, length, iova, access);
+    if ((error = key_add(&node->keys, &region->mkey))) {
         free(region);
-        return refuse(error);
+        return null_with_errno(error);
     }
     ((struct pd *)pd)->users++;
-    show(region);
+    fill_ibv_mr(region);
     return &region->ibv;
 }
 
@@ -129,7 +129,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *memory, size_t length, int ac
 static int reregister(struct region *region, int flags, struct ibv_pd *pd, void *memory,
                       size_t length, unsigned access)
 {
-    struct grant old = region->grant;
+    struct mkey old = region->mkey;
     uint64_t iova = (uintptr_t)memory;
     if (!(flags & IBV_REREG_MR_CHANGE_TRANSLATION))
         memory = old.memory, length = old.length, iova = old.iova;
@@ -143,16 +143,16 @@ static int reregister(struct region *region, int flags, struct ibv_pd *pd, void 
     if (error)
         return error;
 
-    LOCKED struct node *node = enter(pd->context);
+    LOCKED struct node *node = context_lock(pd->context);
     if (!node)
         return EIO;
     if (region->windows)
         return EBUSY;
     ((struct pd *)old.pd)->users--;
     ((struct pd *)pd)->users++;
-    region->grant = describe(pd, memory, length, iova, access);
-    region->grant.key = old.key;
-    show(region);
+    region->mkey = make_mkey(pd, memory, length, iova, access);
+    region->mkey.key = old.key;
+    fill_ibv_mr(region);
     return 0;
 }
 
@@ -169,12 +169,12 @@ int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *memory, 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
     struct region *region = (struct region *)mr;
-    LOCKED struct node *node = enter_even_if_failed(mr->context);
+    LOCKED struct node *node = context_lock_even_if_failed(mr->context);
     if (!node)
         return EIO;
     if (region->windows)
         return EBUSY;
-    key_remove(&node->keys, &region->grant);
+    key_remove(&node->keys, &region->mkey);
     ((struct pd *)mr->pd)->users--;
     free(region);
     return 0;

@@ -56,7 +56,7 @@ static void ack_timer_expires(struct node *node, struct timer *timer)
     if (requester->acked == requester->sent)
         return;
     bool unread =
-        requester->psn == requester->acked || link_is_unread(link, requester->lane_position);
+        requester->psn == requester->acked || link_is_unread(link, requester->ring_position);
     if (!requester->progressed)
         link_drain(node, link);
     if (requester->acked == requester->sent || listed(&timer->entry))
@@ -70,7 +70,7 @@ static void ack_timer_expires(struct node *node, struct timer *timer)
     retry(qp);
 }
 
-/* Progress only leaves a mark, which spares each packet a look at the clock. A timeout therefore
+/* Progress only sets a flag, which saves reading the clock for each packet. A timeout therefore
  * comes after one to two periods; InfiniBand allows up to four. */
 static void start_ack_timer(struct qp *qp)
 {
@@ -85,7 +85,7 @@ static void start_ack_timer(struct qp *qp)
 /* Called after each packet. */
 void requester_await_ack(struct qp *qp)
 {
-    qp->requester.lane_position = link_of(qp)->written;
+    qp->requester.ring_position = link_of(qp)->written;
     if (!listed(&qp->requester.timer.entry))
         start_ack_timer(qp);
 }
@@ -122,7 +122,7 @@ static void advance(struct qp *qp, uint64_t acked)
     requester_complete(qp);
 }
 
-/* Any response says that all before it arrived. Returns false if that cannot be accepted, because
+/* A response acknowledges all earlier packets. Returns false if that cannot be accepted, because
  * the data of an earlier read is missing or the QP has failed on the way. */
 static bool acknowledge_before(struct qp *qp, uint64_t end)
 {

@@ -50,7 +50,7 @@ void requester_flush(struct qp *qp)
     requester_start_at(qp, qp->requester.sent);
 }
 
-/* Without a connection to lose, a QP goes on receiving. */
+/* UD and UC QPs go to SQE, in which they still receive. */
 static void fail(struct qp *qp, enum ibv_wc_status status)
 {
     complete_oldest(qp, status);
@@ -127,10 +127,10 @@ static bool send_packet(struct qp *qp, struct request *request)
 {
     struct requester *requester = &qp->requester;
     const struct operation *operation = &operations[request->opcode];
-    bool asks = expects_data(request->opcode), atomic = is_atomic(request->opcode);
+    bool fetches = expects_data(request->opcode), atomic = is_atomic(request->opcode);
     uint32_t mtu = request->packets > 1 ? qp_mtu(qp) : request->length;
     uint32_t offset = (requester->psn - request->psn) * mtu, left = request->length - offset;
-    uint32_t length = atomic ? sizeof request->remote.operands : asks ? 0 : MIN(left, mtu);
+    uint32_t length = atomic ? sizeof request->remote.operands : fetches ? 0 : MIN(left, mtu);
 
     struct packet *packet = prepare(qp, request, length);
     if (!packet)
@@ -141,8 +141,8 @@ static bool send_packet(struct qp *qp, struct request *request)
              (request->status = gather(qp, request, offset, (void *)(packet + 1), length)))
         return false;
 
-    uint8_t flags = asks || !offset ? FIRST : 0;
-    if (asks || length == left) {
+    uint8_t flags = fetches || !offset ? FIRST : 0;
+    if (fetches || length == left) {
         flags |= LAST | operation->last_flags;
         flags |= request->flags & IBV_SEND_SOLICITED ? SOLICITED : 0;
     }
@@ -158,7 +158,7 @@ static bool send_packet(struct qp *qp, struct request *request)
     wire_send(qp, packet);
 
     /* A read takes a PSN for each packet of its response. */
-    requester->psn = asks ? request->psn + request->packets : requester->psn + 1;
+    requester->psn = fetches ? request->psn + request->packets : requester->psn + 1;
     requester->sent = MAX(requester->sent, requester->psn);
     if (qp->ibv.qp_type == IBV_QPT_RC)
         requester_await_ack(qp);

@@ -4,7 +4,7 @@
 void responder_fail(struct qp *qp, enum syndrome syndrome, uint32_t psn)
 {
     reply_acknowledge(qp, syndrome, psn);
-    /* Where a failed receive has told the program, the QP is in error already. */
+    /* A failed receive has already reported the error and moved the QP to ERR. */
     if (qp->attr.qp_state == IBV_QPS_ERR)
         return;
     raise_event(qp->context, &qp->events,
@@ -135,7 +135,7 @@ static void receive_reliable(struct qp *qp, const struct packet *packet)
     }
 }
 
-/* UC gives up on a message at the first trouble, and starts again with the next. */
+/* UC drops the rest of a message after an error, and resynchronizes on the next. */
 static void receive_unreliable(struct qp *qp, const struct packet *packet)
 {
     struct responder *responder = &qp->responder;

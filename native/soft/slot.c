@@ -1,4 +1,4 @@
-/* The slots in which nodes sit: taking one, clearing up after the dead, and waking the living. */
+/* Node slots: claiming one, reaping those of dead processes, and waking a slot's engine. */
 #include "fabric.h"
 
 #include <fcntl.h>
@@ -8,13 +8,13 @@
 #include <unistd.h>
 
 struct file_name {
-    char text[sizeof "lanes-4294967295"];
+    char text[sizeof "rings-4294967295"];
 };
 
-static struct file_name lanes_name(unsigned slot)
+static struct file_name rings_name(unsigned slot)
 {
     struct file_name name;
-    snprintf(name.text, sizeof name.text, "lanes-%u", slot);
+    snprintf(name.text, sizeof name.text, "rings-%u", slot);
     return name;
 }
 
@@ -29,7 +29,7 @@ static bool is_taken(struct fabric *fabric, unsigned slot)
     return atomic_load(&fabric->shared->generations[slot]) % 2;
 }
 
-/* Every node does this when it comes and when it goes, while it has no slot of its own. */
+/* Every node does this when it joins and when it leaves, while it has no slot of its own. */
 void slots_reap_dead(struct fabric *fabric)
 {
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++)
@@ -43,38 +43,38 @@ int slot_claim(struct fabric *fabric, unsigned *slot)
     slots_reap_dead(fabric);
     for (*slot = FIRST_SLOT; *slot <= LAST_SLOT; ++*slot)
         if (set_lock(fabric, *slot, F_WRLCK)) {
-            slot_vacate(fabric, *slot);
+            slot_release(fabric, *slot);
             return 0;
         }
     return EUSERS;
 }
 
-int slot_open_lanes(struct fabric *fabric, unsigned slot, int flags)
+int slot_open_rings(struct fabric *fabric, unsigned slot, int flags)
 {
-    return openat(fabric->directory, lanes_name(slot).text, O_RDWR | O_CLOEXEC | O_NOFOLLOW | flags,
+    return openat(fabric->directory, rings_name(slot).text, O_RDWR | O_CLOEXEC | O_NOFOLLOW | flags,
                   0600);
 }
 
 void slot_publish(struct fabric *fabric, unsigned slot)
 {
-    struct mailbox *mailbox = &fabric->shared->mailboxes[slot];
+    struct doorbell *doorbell = &fabric->shared->doorbells[slot];
     for (unsigned word = 0; word < SLOT_WORDS; word++)
-        atomic_store(&mailbox->callers[word], 0);
-    atomic_store(&mailbox->attention, AWAKE);
+        atomic_store(&doorbell->pending[word], 0);
+    atomic_store(&doorbell->engine_state, ENGINE_RUNNING);
     atomic_fetch_add(&fabric->shared->generations[slot], 1);
 }
 
 /* The caller holds the slot's lock. */
-void slot_vacate(struct fabric *fabric, unsigned slot)
+void slot_release(struct fabric *fabric, unsigned slot)
 {
-    unlinkat(fabric->directory, lanes_name(slot).text, 0);
+    unlinkat(fabric->directory, rings_name(slot).text, 0);
     if (!is_taken(fabric, slot))
         return;
     for (unsigned bucket = 0; bucket < GROUP_BUCKETS; bucket++)
         if (slot_set_has(fabric->shared->listeners[bucket], slot))
             slot_set_remove(fabric->shared->listeners[bucket], slot);
     atomic_fetch_add(&fabric->shared->generations[slot], 1);
-    slots_announce_change(fabric);
+    slots_notify_change(fabric);
 }
 
 /* Not for the caller's own slot, whose lock it would get and then drop. */
@@ -82,20 +82,21 @@ bool slot_reap_if_dead(struct fabric *fabric, unsigned slot)
 {
     if (!set_lock(fabric, slot, F_WRLCK))
         return false;
-    slot_vacate(fabric, slot);
+    slot_release(fabric, slot);
     set_lock(fabric, slot, F_UNLCK);
     return true;
 }
 
-/* The kernel both stores AWAKE and wakes, so a caller that is killed cannot do only the first. */
+/* The kernel both stores ENGINE_RUNNING and wakes, so a caller that is killed cannot do only the
+ * first. */
 void slot_wake(struct fabric *fabric, unsigned slot)
 {
-    _Atomic uint32_t *attention = &fabric->shared->mailboxes[slot].attention;
-    syscall(SYS_futex, attention, FUTEX_WAKE_OP, 1, NULL, attention,
-            FUTEX_OP(FUTEX_OP_SET, AWAKE, FUTEX_OP_CMP_LT, 0));
+    _Atomic uint32_t *engine_state = &fabric->shared->doorbells[slot].engine_state;
+    syscall(SYS_futex, engine_state, FUTEX_WAKE_OP, 1, NULL, engine_state,
+            FUTEX_OP(FUTEX_OP_SET, ENGINE_RUNNING, FUTEX_OP_CMP_LT, 0));
 }
 
-void slots_announce_change(struct fabric *fabric)
+void slots_notify_change(struct fabric *fabric)
 {
     atomic_fetch_add(&fabric->shared->revision, 1);
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++)

@@ -9,20 +9,20 @@ enum {
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-        return refuse(EINVAL);
-    LOCKED struct node *node = enter(pd->context);
+        return null_with_errno(EINVAL);
+    LOCKED struct node *node = context_lock(pd->context);
     struct window *window = node ? calloc(1, sizeof *window) : NULL;
     if (!window)
         return NULL;
-    window->grant = (struct grant){.pd = pd, .window = window};
-    int error = key_add(&node->keys, &window->grant);
+    window->mkey = (struct mkey){.pd = pd, .window = window};
+    int error = key_add(&node->keys, &window->mkey);
     if (error) {
         free(window);
-        return refuse(error);
+        return null_with_errno(error);
     }
     ((struct pd *)pd)->users++;
     window->ibv =
-        (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = window->grant.key, .type = type};
+        (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = window->mkey.key, .type = type};
     return &window->ibv;
 }
 
@@ -31,17 +31,17 @@ static void unbind(struct window *window)
     if (window->region)
         window->region->windows--;
     window->region = NULL;
-    window->grant.access = 0;
+    window->mkey.access = 0;
 }
 
 static int dealloc_mw(struct ibv_mw *mw)
 {
     struct window *window = (struct window *)mw;
-    LOCKED struct node *node = enter_even_if_failed(mw->context);
+    LOCKED struct node *node = context_lock_even_if_failed(mw->context);
     if (!node)
         return EIO;
     unbind(window);
-    key_remove(&node->keys, &window->grant);
+    key_remove(&node->keys, &window->mkey);
     ((struct pd *)mw->pd)->users--;
     free(window);
     return 0;
@@ -64,8 +64,8 @@ static int bind_type_1(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind 
 
 static struct window *find_window(struct qp *qp, uint32_t key)
 {
-    struct grant *grant = key_slot(&qp->context->node->keys, key);
-    return grant && grant->pd == qp->ibv.pd ? grant->window : NULL;
+    struct mkey *mkey = key_slot(&qp->context->node->keys, key);
+    return mkey && mkey->pd == qp->ibv.pd ? mkey->window : NULL;
 }
 
 static struct region *find_region(struct qp *qp, const struct binding *binding)
@@ -76,7 +76,7 @@ static struct region *find_region(struct qp *qp, const struct binding *binding)
     /* No window has these rights, so what allows them is a region. */
     if (!remote_memory(qp, binding->region_key, binding->address, binding->length, needed))
         return NULL;
-    return CONTAINER(key_slot(&qp->context->node->keys, binding->region_key), struct region, grant);
+    return CONTAINER(key_slot(&qp->context->node->keys, binding->region_key), struct region, mkey);
 }
 
 enum ibv_wc_status window_bind(struct qp *qp, const struct binding *binding)
@@ -93,15 +93,15 @@ enum ibv_wc_status window_bind(struct qp *qp, const struct binding *binding)
         return IBV_WC_MW_BIND_ERR;
 
     unbind(window);
-    window->grant.key = (window->grant.key & ~0xffu) | (binding->new_key & 0xff);
+    window->mkey.key = (window->mkey.key & ~0xffu) | (binding->new_key & 0xff);
     if (region) {
         region->windows++;
         window->region = region;
         window->qp_num = qp->ibv.qp_num;
-        window->grant.memory = region->grant.memory + (binding->address - region->grant.iova);
-        window->grant.iova = zero_based ? 0 : binding->address;
-        window->grant.length = binding->length;
-        window->grant.access = binding->access & WINDOW_ACCESS;
+        window->mkey.memory = region->mkey.memory + (binding->address - region->mkey.iova);
+        window->mkey.iova = zero_based ? 0 : binding->address;
+        window->mkey.length = binding->length;
+        window->mkey.access = binding->access & WINDOW_ACCESS;
     }
     return IBV_WC_SUCCESS;
 }
@@ -109,7 +109,7 @@ enum ibv_wc_status window_bind(struct qp *qp, const struct binding *binding)
 bool window_invalidate(struct qp *qp, uint32_t key)
 {
     struct window *window = find_window(qp, key);
-    if (!window || window->grant.key != key || window->ibv.type != IBV_MW_TYPE_2)
+    if (!window || window->mkey.key != key || window->ibv.type != IBV_MW_TYPE_2)
         return false;
     if (window->region && window->qp_num != qp->ibv.qp_num)
         return false;

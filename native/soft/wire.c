@@ -1,4 +1,4 @@
-/* The port: what every packet goes through between a QP and a lane, in either direction. */
+/* The port: what every packet goes through between a QP and a ring, in either direction. */
 #include "objects.h"
 
 enum { FULL_MEMBER = 0x8000 };
@@ -16,11 +16,11 @@ static bool is_multicast(enum ibv_qp_type type, uint32_t dest_qp)
     return type == IBV_QPT_UD && dest_qp == MULTICAST_QP;
 }
 
-/* Finds room in a lane, or else says whether to wait for it. If so, it puts the QP in line. */
+/* Finds room in a ring, or else says whether to wait for it. If so, it queues the QP. */
 static struct packet *find_room(struct qp *qp, struct link *link, size_t length, bool *wait)
 {
     struct node *node = qp->context->node;
-    /* An acknowledgement is never put off: the program may exit as soon as it has the message. */
+    /* An acknowledgement is never deferred: the program may exit as soon as it has the message. */
     *wait = length && node->budget <= 0;
     if (!*wait && qp->context->settings.active && link_is_open(node, link)) {
         struct packet *room = link_reserve(node, link, length);
@@ -45,7 +45,7 @@ static bool group_must_wait(struct qp *qp, const union ibv_gid *mgid, size_t len
 }
 
 /* Starts a packet, which the caller fills in and gives to wire_send or abandons. It is built in its
- * lane, unless it has several or none. Returns NULL if the QP must wait; it is then run again. */
+ * ring, unless it has several or none. Returns NULL if the QP must wait; it is then run again. */
 struct packet *wire_prepare(struct qp *qp, const struct ibv_ah_attr *to, uint32_t dest_qp,
                             size_t length)
 {
@@ -190,7 +190,7 @@ void wire_receive_at(struct qp *qp, const struct packet *packet)
         responder_receive(qp, packet);
 }
 
-/* With no QP to say which port was meant, the address has to. */
+/* A packet for an unknown QP is counted on the port that has its destination address. */
 static void count_stray(struct node *node, const struct route *route)
 {
     LIST_EACH (context, &node->contexts, struct context, entry) {

@@ -14,7 +14,7 @@ from ibpy._text import quoted
 TOPOLOGY, PARTITIONS, QOS_POLICY, OPTIONS = (
     "fabric.net", "partitions.conf", "qos-policy.conf", "opensm.conf",
 )  # fmt: skip
-LARGEST_FILE = 16 << 20
+MAX_FILE_SIZE = 16 << 20
 
 _SHIPPED = Path(__file__).with_name("data")
 _ONE_PARTITION = b"Default=0x7fff, ipoib : ALL=full ;\n"
@@ -88,11 +88,11 @@ def _read(path: Path) -> bytes:
     name = quoted(os.fspath(path), 200)
     try:
         with Path(path).open("rb") as file:
-            text = file.read(LARGEST_FILE + 1)
+            text = file.read(MAX_FILE_SIZE + 1)
     except OSError as error:
         raise InvalidArgument(f"cannot read {name}: {error.strerror}") from None
-    if len(text) > LARGEST_FILE:
-        raise InvalidArgument(f"{name} is larger than {LARGEST_FILE >> 20} MiB")
+    if len(text) > MAX_FILE_SIZE:
+        raise InvalidArgument(f"{name} is larger than {MAX_FILE_SIZE >> 20} MiB")
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = text.decode("utf-16", errors="replace").encode()
     return b"".join(line + b"\n" for line in text.removeprefix(codecs.BOM_UTF8).splitlines())

@@ -18,7 +18,7 @@ from typing import Any, Self
 from ibpy.lab._errors import LabError
 from ibpy.lab.ibsim._files import Files
 from ibpy.lab.ibsim._opensm import SubnetManager
-from ibpy.lab.ibsim._simulator import PATIENCE, HostPort, Simulator
+from ibpy.lab.ibsim._simulator import DAEMON_TIMEOUT, HostPort, Simulator
 from ibpy.lab.soft import PortSpec, SoftFabric
 from ibpy.verbs import EventType
 
@@ -116,7 +116,7 @@ class Mirror:
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
-                timeout=PATIENCE,
+                timeout=DAEMON_TIMEOUT,
                 start_new_session=True,
             )
         except subprocess.TimeoutExpired:

@@ -12,9 +12,9 @@ from typing import Self
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab.ibsim._files import OPTIONS, PARTITIONS, QOS_POLICY
-from ibpy.lab.ibsim._simulator import PATIENCE, Simulator
+from ibpy.lab.ibsim._simulator import DAEMON_TIMEOUT, Simulator
 
-_COMPLAINT = re.compile(r"(?:ERR [0-9A-F]{4}|PARSE ERROR).*")
+_LOGGED_ERROR = re.compile(r"(?:ERR [0-9A-F]{4}|PARSE ERROR).*")
 
 
 class SubnetManager:
@@ -67,17 +67,17 @@ class SubnetManager:
         self._read_up_to += news.rfind(b"\n") + 1
         return b"SUBNET UP\n" in news
 
-    def _wait(self, is_done: Callable[[str], bool], deed: str) -> None:
+    def _wait(self, is_done: Callable[[str], bool], goal: str) -> None:
         """OpenSM carries on after a mistake in its files, with wrong SLs. That is an error here."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + DAEMON_TIMEOUT
         while True:
             stopped = self._process.poll() is not None
             said = "".join(log.read_text(errors="replace") for log in self._logs)
-            if complaint := _COMPLAINT.search(said):
-                raise LabError(f"OpenSM reported {complaint[0][:300].strip()}")
+            if error := _LOGGED_ERROR.search(said):
+                raise LabError(f"OpenSM reported {error[0][:300].strip()}")
             if is_done(said):
                 return
             if stopped or time.monotonic() > deadline:
                 last = said.strip().rpartition("\n")[2][:300]
-                raise LabError(f"OpenSM never {deed}; its last words were: {last}")
+                raise LabError(f"OpenSM never {goal}; its last words were: {last}")
             time.sleep(0.005)

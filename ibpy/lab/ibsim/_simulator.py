@@ -14,7 +14,7 @@ from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab.ibsim._files import TOPOLOGY
 
-PATIENCE = 30.0
+DAEMON_TIMEOUT = 30.0
 """Seconds for a daemon to start or to answer."""
 
 _SHIM_PATTERNS = "usr/lib/*/umad2sim", "usr/lib*/umad2sim", "usr/local/lib*/umad2sim"
@@ -106,20 +106,20 @@ class Simulator:
 
     def _ask(self, command: str) -> str:
         self._console.write(f"ibpy-begin\n{command}\nibpy-end\n".encode())
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + DAEMON_TIMEOUT
         assert self._process.stdout
         while b"ibpy-end" not in self._unread or not (frame := _FRAME.search(self._unread)):
             left = max(deadline - time.monotonic(), 0)
             if not select.select([self._process.stdout], [], [], left)[0]:
-                raise LabError(f"ibsim did not answer within {PATIENCE:g} s")
+                raise LabError(f"ibsim did not answer within {DAEMON_TIMEOUT:g} s")
             if not (more := self._process.stdout.read(1 << 16)):
-                raise LabError(f"ibsim stopped: {self._last_words()}")
+                raise LabError(f"ibsim stopped: {self._log_tail()}")
             self._unread += more
         self._log.write(self._unread[: frame.start()])
         self._unread = self._unread[frame.end() :]
         return frame[1].decode(errors="replace").replace("sim> ", "")
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         lines = (self.folder / "ibsim.log").read_text(errors="replace").splitlines()
         return "; ".join(line[:200] for line in lines[-3:]) or "check the topology"
 

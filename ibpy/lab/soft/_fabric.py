@@ -15,8 +15,8 @@ from typing import Self
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, printable, quoted
 from ibpy.lab._errors import LabError
-from ibpy.lab.soft._hold import Hold
-from ibpy.lab.soft._native import LIBRARY, MAX_PORTS, Settings, ask_for_path, check, controls
+from ibpy.lab.soft._handle import Handle
+from ibpy.lab.soft._native import LIBRARY, MAX_PORTS, Settings, check, controls, read_path
 from ibpy.lab.soft._port import SoftPort, read_settings
 from ibpy.lab.soft._spec import PortSpec, encode_host, store
 
@@ -38,15 +38,15 @@ class SoftFabric:
     def __init__(self, directory: Path, *, owned: bool) -> None:
         self.directory = directory
         self._owned = owned
-        self._hold = Hold(directory)
-        with self._hold.reading() as handle:
+        self._handle = Handle(directory)
+        with self._handle.reading() as handle:
             self._default_host = controls().default_host(handle).decode()
             self._hosts = [
                 read_settings(handle, index).host.decode()
                 for index in range(controls().port_count(handle))
             ]
         self.ports = tuple(
-            SoftPort(self._hold, index, host or f"soft{index}")
+            SoftPort(self._handle, index, host or f"soft{index}")
             for index, host in enumerate(self._hosts)
         )
 
@@ -59,10 +59,10 @@ class SoftFabric:
             default_host: stands in for SIM_HOST in processes that lack it.
         """
         table, host = _port_table(ports), encode_host(default_host)
-        home = ask_for_path(controls().home)
-        # The lock keeps a sweep away from a fabric that nobody holds yet.
+        home = read_path(controls().home)
+        # The lock keeps `_remove_orphans` off a fabric that nobody has attached yet.
         with _locked(home, fcntl.LOCK_EX):
-            _sweep(home)
+            _remove_orphans(home)
             directory = Path(tempfile.mkdtemp(prefix=_PRIVATE, dir=home))
             try:
                 array = (Settings * len(table))(*table)
@@ -81,7 +81,7 @@ class SoftFabric:
         Raises:
             LabError: there is no fabric there, or it is another user's.
         """
-        found = ask_for_path(controls().locate) if directory is None else Path(directory).resolve()
+        found = read_path(controls().locate) if directory is None else Path(directory).resolve()
         return cls(found, owned=False)
 
     @classmethod
@@ -99,9 +99,9 @@ class SoftFabric:
 
     def close(self) -> None:
         """Programs that have a device open keep it, but nobody new can reach them."""
-        if self._owned and self._hold.usable:
+        if self._owned and self._handle.usable:
             shutil.rmtree(self.directory, ignore_errors=True)
-        self._hold.release()
+        self._handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,9 +113,9 @@ class SoftFabric:
         return f"<SoftFabric {self.directory}>"
 
     @property
-    def _forgets_faults(self) -> bool:
+    def _is_unused_default(self) -> bool:
         """The default fabric starts afresh once nobody is on it."""
-        return self.directory.name == "default" and not any(self.directory.glob("lanes-*"))
+        return self.directory.name == "default" and not any(self.directory.glob("rings-*"))
 
     def port(self, name: str) -> SoftPort:
         """The port of a simulated host, or of a device as this process would name it."""
@@ -162,15 +162,15 @@ class SoftFabric:
         path = Path(file).resolve()
         if path.exists() and not path.is_file():  # a pipe would block the senders
             raise InvalidArgument(f"{quoted(os.fspath(file), 200)} is not a regular file")
-        with path.open("wb") as stream, self._hold.writing() as handle:
+        with path.open("wb") as stream, self._handle.writing() as handle:
             code = controls().start_capture(handle, stream.fileno(), bytes(path))
         if code:
             raise OSError(code, os.strerror(code), os.fspath(file))
         try:
             yield
         finally:
-            if self._hold.usable:
-                with self._hold.writing() as handle:
+            if self._handle.usable:
+                with self._handle.writing() as handle:
                     controls().stop_capture(handle, bytes(path))
 
 
@@ -202,7 +202,7 @@ def _locked(directory: Path, how: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _sweep(home: Path) -> None:
+def _remove_orphans(home: Path) -> None:
     """Removes the fabrics whose makers were killed. Every user of a fabric holds a lock on it."""
     for directory in home.glob(f"{_PRIVATE}*"):
         with suppress(OSError), _locked(directory, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -129,7 +129,7 @@ def check(code: int, action: str, directory: Path) -> None:
         raise LabError(f"cannot {action} the fabric {directory}: {reason}")
 
 
-def ask_for_path(function: Any) -> Path:
+def read_path(function: Any) -> Path:
     buffer = ctypes.create_string_buffer(PATH_MAX)
     code = function(buffer)
     path = Path(os.fsdecode(buffer.value))

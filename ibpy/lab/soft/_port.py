@@ -10,7 +10,7 @@ from typing import Any
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
-from ibpy.lab.soft._hold import Hold
+from ibpy.lab.soft._handle import Handle
 from ibpy.lab.soft._native import SERVICE_LEVELS, Settings, Trigger, controls
 from ibpy.lab.soft._spec import PortSpec, load, store
 from ibpy.verbs import EventType
@@ -38,13 +38,13 @@ class SoftPort:
         name: that of its simulated host, or else of its device.
     """
 
-    def __init__(self, hold: Hold, index: int, name: str) -> None:
-        self._hold = hold
+    def __init__(self, handle: Handle, index: int, name: str) -> None:
+        self._handle = handle
         self._index = index
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<SoftPort {self.name} of {self._hold.directory}>"
+        return f"<SoftPort {self.name} of {self._handle.directory}>"
 
     def settings(self) -> PortSpec:
         return load(self._read())
@@ -90,7 +90,7 @@ class SoftPort:
         names = controls().counter_names().decode().split()
         events = (ctypes.c_uint64 * len(names))()
         by_sl = (ctypes.c_uint64 * len(_TRAFFIC) * SERVICE_LEVELS)()
-        with self._hold.reading() as handle:
+        with self._handle.reading() as handle:
             controls().counters(handle, self._index, events, by_sl)
         if sl is not None:
             return dict(zip(_TRAFFIC, by_sl[in_range("sl", sl, 0, 15)], strict=True))
@@ -98,13 +98,13 @@ class SoftPort:
         return dict(zip([*_TRAFFIC, *names], [*totals, *events], strict=True))
 
     def _read(self) -> Settings:
-        with self._hold.reading() as handle:
+        with self._handle.reading() as handle:
             return read_settings(handle, self._index)
 
     @contextmanager
     def _editing(self) -> Iterator[Settings]:
         """Publishes the settings as the block leaves them, unless it raises."""
-        with self._hold.writing() as handle:
+        with self._handle.writing() as handle:
             settings = read_settings(handle, self._index)
             yield settings
             controls().write_port(handle, self._index, settings)
@@ -112,7 +112,7 @@ class SoftPort:
     def _set_trigger(
         self, kind: Trigger, code: int, *, qp_num: int = 0, after: int = 0, count: int = 0
     ) -> None:
-        with self._hold.writing() as handle:
+        with self._handle.writing() as handle:
             controls().set_trigger(handle, self._index, kind, code, qp_num, after, count)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import ibpy
 import ibpy.lab
-from ibpy.lab.ibsim._files import LARGEST_FILE, Files
+from ibpy.lab.ibsim._files import MAX_FILE_SIZE, Files
 from tests.lab.commands import LAB_RUN, signal_another_thread
 from tests.lab.ibsim.support import lab_run, needs_ibsim
 from tests.waiting import eventually
@@ -99,7 +99,7 @@ def test_a_mistake_in_a_file_stops_the_lab(tmp_path, option, text, words):
     [
         ({"host": "node9"}, "no host 'node9'; there are mgmt, node1, "),
         ({"topology": "absent.net"}, "cannot read 'absent.net': No such file"),
-        ({"partitions": "/dev/zero"}, f"larger than {LARGEST_FILE >> 20} MiB"),
+        ({"partitions": "/dev/zero"}, f"larger than {MAX_FILE_SIZE >> 20} MiB"),
     ],
 )
 def test_a_bad_option_is_named(options, words):

@@ -49,8 +49,8 @@ def start_sleeper(stack, end, **options):
     return peer
 
 
-def lanes(fabric):
-    return len(list(fabric.directory.glob("lanes-*")))
+def rings(fabric):
+    return len(list(fabric.directory.glob("rings-*")))
 
 
 def test_two_processes_of_a_user_meet_on_the_default_fabric(monkeypatch):
@@ -96,7 +96,7 @@ def test_a_folder_that_is_no_fabric_is_refused_and_left_alone(tmp_path):
 def test_killed_peers_leave_nothing_that_piles_up(fabric):
     def held():
         maps = Path("/proc/self/maps").read_text()
-        return lanes(fabric), maps.count(str(fabric.directory))
+        return rings(fabric), maps.count(str(fabric.directory))
 
     with ibpy.open("soft0") as device:
         before, numbers = held(), set()
@@ -132,7 +132,7 @@ def test_closing_the_last_device_gives_everything_back(fabric):
         a.send(1)
     # /proc lists a thread for a moment after it has been joined.
     eventually(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
-    assert lanes(fabric) == 0
+    assert rings(fabric) == 0
 
 
 def test_an_idle_device_never_wakes(fabric):

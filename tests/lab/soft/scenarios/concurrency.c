@@ -250,7 +250,7 @@ static enum ibv_wc_status next_status(struct ibv_cq *cq)
     return wc.status;
 }
 
-/* Both sides keep their lanes busy, and the child dies wherever its timer finds it. */
+/* Both sides keep their rings busy, and the child dies wherever its timer finds it. */
 SCENARIO(a_peer_killed_at_any_moment_gives_retry_exceeded)
 {
     for (int round = 0; round < 16; round++) {

@@ -1,4 +1,4 @@
-"""A controller's hold on a fabric: the native handle, behind the locks that make it safe to use."""
+"""A controller's native handle on a fabric, with the locks for threads and processes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from ibpy._errors import ClosedError
 from ibpy.lab.soft._native import check, controls
 
 
-class Hold:
+class Handle:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._handle = ctypes.c_void_p()
+        self._pointer = ctypes.c_void_p()
         self._threads = threading.Lock()
-        check(controls().attach(bytes(directory), ctypes.byref(self._handle)), "use", directory)
-        self._detach = weakref.finalize(self, controls().detach, self._handle)
+        check(controls().attach(bytes(directory), ctypes.byref(self._pointer)), "use", directory)
+        self._detach = weakref.finalize(self, controls().detach, self._pointer)
         self._detach.atexit = False  # a daemon thread may still be using it
         self._pid = os.getpid()
 
@@ -32,12 +32,12 @@ class Hold:
     def reading(self) -> Iterator[ctypes.c_void_p]:
         if self._pid != os.getpid():
             raise ClosedError(
-                f"this hold on {self.directory} is the parent process's; attach again"
+                f"this handle on {self.directory} is the parent process's; attach again"
             )
         with self._threads:
             if not self.usable:
                 raise ClosedError(f"the fabric {self.directory} is closed")
-            yield self._handle
+            yield self._pointer
 
     @contextmanager
     def writing(self) -> Iterator[ctypes.c_void_p]:
@@ -49,7 +49,7 @@ class Hold:
             finally:
                 controls().lock(handle, False)
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self.usable:
             with self._threads:
                 self._detach()
