@@ -16,7 +16,7 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
     It makes a real transfer on each device, and fails if it finds a problem. A warning costs one
     feature, and does not fail it.
     """
-    from ibpy.lab._doctor import examine
+    from ibpy.lab._internal import examine
 
     findings = list(examine(list(names)))
     healthy = all(finding.level != "problem" for finding in findings)

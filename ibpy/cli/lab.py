@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from ibpy._errors import Timeout
 from ibpy.cli import _fail
 from ibpy.lab import FABRICS, GuestCrash, fabric
-from ibpy.lab._fabric import fabric_class
+from ibpy.lab._internal import fabric_class
 
 TIMED_OUT, GUEST_CRASHED = 124, 125
 

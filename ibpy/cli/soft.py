@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from ibpy._text import parse_int
 from ibpy.cli._output import json_option, print_json, print_table
 from ibpy.lab import LabError
-from ibpy.lab._process import stop_signals
+from ibpy.lab._internal import stop_signals
 from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
 

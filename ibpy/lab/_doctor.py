@@ -13,14 +13,14 @@ from typing import Literal
 import ibpy
 from ibpy import _rdmacm
 from ibpy._text import format_size
-from ibpy.lab._links import has_capability, kinds, obstacle
+from ibpy.lab._links import has_capability, kinds, why_no_links
 from ibpy.lab._loopback import connected, own_queues
 from ibpy.verbs import Access, Device, Error, GidType, LinkLayer, Transport
 from ibpy.verbs._internal import HOW_TO_GET_A_DEVICE, MEMLOCK_FIX, interface_of, is_embedded
 
 Level = Literal["ok", "warning", "problem"]
 
-_ENOUGH_LOCKED_MEMORY = 64 << 20
+_MIN_MEMLOCK = 64 << 20
 _TRANSFER_SIZE = 16384
 _TRANSFER_TIMEOUT = 10
 _SA_TIMEOUT = 3
@@ -84,7 +84,7 @@ def _unlisted_devices(listed: list[str]) -> Iterator[Finding]:
 def _modules() -> Finding:
     if available := kinds():
         return Finding("modules", "ok", f"the kernel can make {' and '.join(available)} devices")
-    cause, _, fix = (obstacle() or "").partition("; ")
+    cause, _, fix = (why_no_links() or "").partition("; ")
     return Finding("modules", "warning", cause, fix)
 
 
@@ -131,7 +131,7 @@ def _memlock() -> Finding:
     if limit == resource.RLIM_INFINITY or has_capability(_CAP_IPC_LOCK):
         return Finding("memlock", "ok", "no limit applies")
     detail = f"at most {format_size(limit)} can be registered"
-    if limit >= _ENOUGH_LOCKED_MEMORY:
+    if limit >= _MIN_MEMLOCK:
         return Finding("memlock", "ok", detail)
     return Finding("memlock", "warning", detail, MEMLOCK_FIX)
 
@@ -190,9 +190,8 @@ def _gid(check: str, device: Device, link_layer: LinkLayer) -> Finding:
 def _transfer(check: str, device: Device) -> Finding:
     data = os.urandom(_TRANSFER_SIZE)
     with (
-        warnings.catch_warnings(
-            action="ignore", category=RuntimeWarning
-        ),  # a silent SA has its line
+        # The umad check has already reported an SA that does not answer.
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         connected(own_queues(device, 4), own_queues(device, 4)) as (a, b),
     ):
         inbox, copy = (

@@ -26,8 +26,8 @@ _STATUS = Path("/proc/self/status")
 _CAP_NET_ADMIN = 12
 _ADDRESSES = IPv4Network("198.18.0.0/15")  # set aside for benchmarks by RFC 2544
 _MTU = 9000
-_SECONDS_TO_REMOVE = 15
-_USE_A_GUEST = "use `ibpy lab run --on vm`"
+_REMOVE_TIMEOUT = 15
+_VM_HINT = "use `ibpy lab run --on vm`"
 
 
 def kinds() -> list[str]:
@@ -40,17 +40,17 @@ def has_capability(number: int) -> bool:
     return bool(int(effective, 16) >> number & 1)
 
 
-def obstacle(wanted: tuple[str, ...] = tuple(MODULES)) -> str | None:
+def why_no_links(wanted: tuple[str, ...] = tuple(MODULES)) -> str | None:
     """Why this process can make none of those kinds of link, with the fix. None if it can."""
     if set(wanted).isdisjoint(kinds()):
         return (
             f"this kernel has no {' or '.join(MODULES[kind] for kind in wanted)} module; install "
-            f"it (on Ubuntu: linux-modules-extra-{os.uname().release}) or {_USE_A_GUEST}"
+            f"it (on Ubuntu: linux-modules-extra-{os.uname().release}) or {_VM_HINT}"
         )
     if not has_capability(_CAP_NET_ADMIN):
         return (
             f"making {' or '.join(wanted)} links needs root; "
-            f"use `sudo ibpy lab run --on host` or {_USE_A_GUEST}"
+            f"use `sudo ibpy lab run --on host` or {_VM_HINT}"
         )
     return None
 
@@ -60,7 +60,7 @@ def links(kind: str) -> Iterator[list[str]]:
     """Two rxe devices on a veth pair, or one siw device, on network devices of their own."""
     from pyroute2 import IPRoute, NetlinkError
 
-    if reason := obstacle((kind,)):
+    if reason := why_no_links((kind,)):
         raise LabError(reason)
     with ExitStack() as stack:
         try:
@@ -72,7 +72,7 @@ def links(kind: str) -> Iterator[list[str]]:
         except NetlinkError as error:
             raise LabError(
                 f"the kernel refused to make a {kind} link ({os.strerror(error.code)}); "
-                f"in a container, or without veth, {_USE_A_GUEST}"
+                f"in a container, or without veth, {_VM_HINT}"
             ) from None
         yield devices
 
@@ -122,7 +122,7 @@ def _remove(interface: str) -> None:
         [sys.executable, "-c", request], stdin=quiet, stdout=quiet, stderr=quiet, process_group=0
     )
     try:
-        if remover.wait(_SECONDS_TO_REMOVE):
+        if remover.wait(_REMOVE_TIMEOUT):
             note(f"could not remove {interface}; try `ip link del {interface}`")
     except subprocess.TimeoutExpired:
         threading.Thread(target=remover.wait, daemon=True).start()

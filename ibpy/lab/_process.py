@@ -18,11 +18,11 @@ from typing import Any, Self
 from ibpy._errors import Timeout
 from ibpy._text import printable
 from ibpy.lab._errors import LabError
-from ibpy.lab._family import end_family
+from ibpy.lab._process_tree import terminate_tree
 
 CANNOT_RUN, NOT_FOUND = 126, 127
 SBIN = "/usr/local/sbin:/usr/sbin:/sbin"
-_SECONDS_TO_STOP = 5
+_STOP_TIMEOUT = 5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -46,7 +46,7 @@ class Job:
     def timed_out(self) -> Timeout:
         return Timeout(f"{self.command[0]} was ended at its time limit of {self.timeout:g} s")
 
-    def obstacle(self) -> int | None:
+    def exec_error(self) -> int | None:
         """The errno that will keep the command from starting on this machine, if it shows now."""
         name = self.command[0]
         folders = [""] if os.sep in name else os.get_exec_path(self.environment({}))
@@ -94,7 +94,7 @@ class Signals:
             signal.signal(number, handler)
 
     def ignore(self) -> None:
-        """Lets the fabric be taken down undisturbed."""
+        """Ignores further signals, so that none interrupts the teardown."""
         self.relay = lambda _: None
 
     def _handle(self, number: int, _: object) -> None:
@@ -118,7 +118,7 @@ def find_program(name: str, package: str) -> str:
 def spawn_daemon(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
     """Starts a process that Ctrl-C does not reach, and that dies with the calling thread."""
     return subprocess.Popen(
-        command, start_new_session=True, preexec_fn=_dying_with_parent(signal.SIGKILL), **options
+        command, start_new_session=True, preexec_fn=_parent_death_signal(signal.SIGKILL), **options
     )
 
 
@@ -171,7 +171,7 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
             stderr=job.stderr,
             close_fds=False,  # what our own caller passed down, as for `<(command)`
             start_new_session=not interactive,
-            preexec_fn=_dying_with_parent(signal.SIGTERM),
+            preexec_fn=_parent_death_signal(signal.SIGTERM),
         )
     except OSError as error:
         return job.not_started(error.errno or errno.ENOEXEC)
@@ -197,16 +197,16 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
         raise job.timed_out() from None
     finally:
         signals.ignore()
-        end_family(process.pid, _SECONDS_TO_STOP, reaped=process.returncode is not None)
-        for number in signal.SIGTERM, signal.SIGKILL:  # where /proc could not show the family
+        terminate_tree(process.pid, _STOP_TIMEOUT, reaped=process.returncode is not None)
+        for number in signal.SIGTERM, signal.SIGKILL:  # where /proc could not show the process tree
             if process.poll() is None:
                 send(number)
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(_SECONDS_TO_STOP)
+                    process.wait(_STOP_TIMEOUT)
     return status if status >= 0 else 128 - status
 
 
-def _dying_with_parent(number: int) -> Callable[[], object]:
+def _parent_death_signal(number: int) -> Callable[[], object]:
     import ctypes
 
     prctl = ctypes.CDLL(None).prctl  # looked up now: the forked child must take no lock

@@ -32,8 +32,8 @@ class Host(LocalFabric):
             if usable:
                 yield lab_environment("host", usable)
                 return
-            if obstacle := _links.obstacle():
-                raise LabError(f"no usable RDMA device ({'; '.join(reasons)}), and {obstacle}")
+            if reason := _links.why_no_links():
+                raise LabError(f"no usable RDMA device ({'; '.join(reasons)}), and {reason}")
         with _links.links(self.make or _links.kinds()[0]) as devices:
             for name in devices:
                 if reason := why_unusable(name):

@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 import pytest
 
 import ibpy
-from ibpy.lab import _links, current
+from ibpy.lab import current
+from ibpy.lab._internal import PREFIX
 from ibpy.lab.faults import Faults, _between
 from ibpy.testing._evidence import counters
 from ibpy.testing._selection import peer_of
 from ibpy.verbs import Device, PortState, QPState, QueuePair
 
-_SECONDS_TO_SETTLE = 30
+_SETTLE_TIMEOUT = 30
 _NETEM = 0x10000  # the handle of the queueing discipline
 _STALE, _PERMANENT = 0x04, 0x80  # states of a neighbour
 
@@ -143,7 +144,7 @@ def on_lab_wire(device: Device) -> bool:
     if not (lab and device.name.startswith("rxe") and peer_of(device.name)):
         return False
     interface = socket.if_indextoname(device.port.gids()[0].ifindex)
-    return lab.name == "vm" or interface.startswith(_links.PREFIX)
+    return lab.name == "vm" or interface.startswith(PREFIX)
 
 
 def _netlink(method: str, *arguments: object, **options: object) -> Any:
@@ -160,8 +161,8 @@ def _ends(index: int) -> tuple[Any, Any]:
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_SETTLE
+    deadline = time.monotonic() + _SETTLE_TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            pytest.fail(f"the port did not follow its interface within {_SECONDS_TO_SETTLE} s")
+            pytest.fail(f"the port did not follow its interface within {_SETTLE_TIMEOUT} s")
         time.sleep(0.01)

@@ -46,7 +46,7 @@ class Pair(NamedTuple):
 
 @contextmanager
 def pair_on(first: Device, second: Device, kind: QPType) -> Iterator[Pair]:
-    from ibpy.lab._loopback import connected, own_queues
+    from ibpy.lab._internal import connected, own_queues
 
     with connected(own_queues(first), own_queues(second), kind) as (a, b):
         yield Pair(End(a), End(b))

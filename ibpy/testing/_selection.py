@@ -59,7 +59,8 @@ def _kind(name: str) -> str:
 
 
 def _select(options: list[str]) -> Selection:
-    from ibpy.lab import _links, current
+    from ibpy.lab import current
+    from ibpy.lab._internal import why_no_links
     from ibpy.lab.host import survey, why_unusable
 
     lab = current()
@@ -78,5 +79,5 @@ def _select(options: list[str]) -> Selection:
     usable, reasons = survey()
     if usable:
         return Selection(usable, [f"passed over {reason}" for reason in reasons])
-    fix = _links.obstacle() or "`ibpy lab run --on host -- pytest` makes rxe or siw links"
+    fix = why_no_links() or "`ibpy lab run --on host -- pytest` makes rxe or siw links"
     return Selection([EMBEDDED], [f"no real device: {'; '.join(reasons)}", fix])

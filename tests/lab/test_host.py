@@ -32,7 +32,7 @@ def test_devices_that_work_are_used_as_they_are():
 @pytest.mark.guest
 def test_without_devices_rxe_links_are_made_and_go_when_nobody_holds_them(monkeypatch, capsys):
     monkeypatch.setattr(ibpy, "devices", list)
-    monkeypatch.setattr(_links, "_SECONDS_TO_REMOVE", 0.1)
+    monkeypatch.setattr(_links, "_REMOVE_TIMEOUT", 0.1)
     before = machine()
     with ExitStack() as outlasting, fabric("host").up() as variables:
         names = variables["IBPY_LAB_DEVICES"].split()

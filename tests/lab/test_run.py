@@ -70,7 +70,7 @@ def test_statuses_are_a_shells(command, status, message, capfd):
 
 
 def test_the_time_limit_ends_children_that_ignore_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(_process, "_SECONDS_TO_STOP", 0.1)
+    monkeypatch.setattr(_process, "_STOP_TIMEOUT", 0.1)
     toy = Toy()
     script = "trap '' TERM; sleep 100 & echo $! > pid; wait"
     with pytest.raises(Timeout), (tmp_path / "empty").open("w+") as stdin:
@@ -170,7 +170,7 @@ def test_wrong_usage_gets_one_line(arguments, message):
 def test_the_time_limit_ends_a_stubborn_child_of_an_obedient_command(
     tmp_path, monkeypatch, at_a_terminal
 ):
-    monkeypatch.setattr(_process, "_SECONDS_TO_STOP", 0.1)
+    monkeypatch.setattr(_process, "_STOP_TIMEOUT", 0.1)
     monkeypatch.setattr(_process, "in_foreground", lambda _: at_a_terminal)
     script = "(trap '' TERM; exec sleep 100) & echo $! > pid; wait"
     with pytest.raises(Timeout):

@@ -28,6 +28,6 @@ class Soft(LocalFabric):
             yield fabric.environment() | lab_environment("soft", [p.name for p in fabric.ports])
 
     def _run(self, job: Job, signals: Signals) -> int:
-        if self.capture and (code := job.obstacle()):  # a typing error must not cost an old capture
+        if self.capture and (code := job.exec_error()):  # a typo must not cost an old capture
             return job.not_started(code)
         return super()._run(job, signals)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ibpy.lab.vm._qemu import Machine
 
 _BOOTS = 3
-_LEAST_MEMORY = 256 << 20
+_MIN_MEMORY = 256 << 20
 _EMULATOR_BUG = "int3: "  # QEMU 7.2 ran stale code while the kernel was patching itself
 
 
@@ -40,9 +40,9 @@ class VM(Fabric):
     def __post_init__(self) -> None:
         in_range("guests", self.guests, 1, 2)
         in_range("cpus", self.cpus, 1, 255)
-        if parse_size(self.memory, "memory") < _LEAST_MEMORY:
+        if parse_size(self.memory, "memory") < _MIN_MEMORY:
             raise InvalidArgument(
-                f"memory must be at least {format_size(_LEAST_MEMORY)}, not {quoted(self.memory)}"
+                f"memory must be at least {format_size(_MIN_MEMORY)}, not {quoted(self.memory)}"
             )
         if self.accel not in ("auto", "kvm", "tcg"):
             raise InvalidArgument(f"accel must be auto, kvm or tcg, not {quoted(self.accel)}")

@@ -78,7 +78,7 @@ def _feed(channel: Channel, stdin: int, data: bytes) -> None:
     channel.send(WANT_INPUT)
 
 
-def _obey(channel: Channel, command: int, stdin: int) -> None:
+def _serve_host(channel: Channel, command: int, stdin: int) -> None:
     channel.send(WANT_INPUT)
     while True:
         kind, body = channel.receive()
@@ -141,7 +141,7 @@ def _run(channel: Channel) -> None:
         return
     os.close(stdin)
     exited, report = os.pipe()
-    start_new_thread(_obey, (channel, command, feed))
+    start_new_thread(_serve_host, (channel, command, feed))
     start_new_thread(_reap, (command, report))
     _relay(channel, {errors: ERRORS, output: OUTPUT}, exited)
     os.sync()

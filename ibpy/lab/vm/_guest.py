@@ -22,8 +22,8 @@ from ibpy.lab._process import Interrupted, Job, Signals, in_foreground, kill_dae
 from ibpy.lab.vm import _agent as agent
 from ibpy.lab.vm._qemu import Machine, read_console
 
-_SECONDS_TO_BOOT = 300
-_SECONDS_TO_STOP = 20
+_BOOT_TIMEOUT = 300
+_STOP_TIMEOUT = 20
 _WAIT_SLICE = 0.25
 _CONSOLE_LINES = 40
 _DIED = -1
@@ -64,7 +64,7 @@ class Guest:
 
     def start(self, environment: Mapping[str, str]) -> None:
         job = self._job
-        order = {
+        request = {
             "command": [os.fsencode(word) for word in job.command],
             "env": {os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
             "cwd": os.fsencode(job.cwd),
@@ -73,7 +73,7 @@ class Guest:
             "stderr": _terminal_size(job.stderr),
             "merged": os.path.sameopenfile(job.stdout, job.stderr),  # which keeps their order
         }
-        self._send(agent.START, marshal.dumps(order))
+        self._send(agent.START, marshal.dumps(request))
         threading.Thread(target=self._forward_input, daemon=True).start()
 
     def send_signal(self, number: int) -> None:
@@ -146,12 +146,12 @@ class Run:
             return self._await_exit(guests)
 
     def _await_boot(self, guests: list[Guest]) -> None:
-        booting, deadline = set(guests), time.monotonic() + _SECONDS_TO_BOOT
+        booting, deadline = set(guests), time.monotonic() + _BOOT_TIMEOUT
         while booting:
             try:
                 guest, kind, _ = self._next(deadline)
             except queue.Empty:
-                raise booting.pop().crash(f"did not boot within {_SECONDS_TO_BOOT} s") from None
+                raise booting.pop().crash(f"did not boot within {_BOOT_TIMEOUT} s") from None
             if guest is None:
                 raise Interrupted(kind)
             if kind == _DIED:
@@ -174,7 +174,7 @@ class Run:
                 if stopping and kind != signal.SIGPIPE:  # asked twice: do not wait any longer
                     break
                 if not stopping:
-                    stopping, deadline = kind, time.monotonic() + _SECONDS_TO_STOP
+                    stopping, deadline = kind, time.monotonic() + _STOP_TIMEOUT
                     for each in guests:
                         each.send_signal(kind)
             elif kind == _DIED:

@@ -23,7 +23,7 @@ from ibpy.lab.vm._image import Image, cache_folder
 
 KVM_DEVICE = Path("/dev/kvm")
 _HERE = Path(__file__).parent
-_SECONDS_TO_PROBE = 10
+_PROBE_TIMEOUT = 10
 _PROBE_PASSED = "the guest runs"
 # The host's programs may count on AVX2. With erms, libc picks copies that QEMU runs slowly.
 _EMULATED_CPU = "Haswell-noTSX,-erms,check=off"
@@ -162,7 +162,7 @@ def _boots(machine: Machine) -> bool:
     with tempfile.TemporaryFile() as console:
         qemu = machine.start(console, probe=_PROBE_PASSED)
         try:
-            deadline = time.monotonic() + _SECONDS_TO_PROBE
+            deadline = time.monotonic() + _PROBE_TIMEOUT
             while qemu.poll() is None and time.monotonic() < deadline:
                 if "KVM internal error" in read_console(console):  # after which QEMU hangs
                     break

@@ -96,14 +96,14 @@ def test_any_other_crash_is_shown_from_its_first_line_and_not_retried(qemu, monk
 
 
 def test_a_boot_that_hangs_is_ended(qemu, monkeypatch):
-    monkeypatch.setattr(_guest, "_SECONDS_TO_BOOT", 0.5)
+    monkeypatch.setattr(_guest, "_BOOT_TIMEOUT", 0.5)
     qemu.will("hang-in-boot")
     with pytest.raises(ibpy.lab.GuestCrash, match="did not boot"):
         qemu.run()
 
 
 def test_the_time_limit_holds_when_the_guest_ignores_it(qemu, monkeypatch):
-    monkeypatch.setattr(_guest, "_SECONDS_TO_STOP", 0.1)
+    monkeypatch.setattr(_guest, "_STOP_TIMEOUT", 0.1)
     qemu.will("deaf")
     with pytest.raises(Timeout, match="job was ended at its time limit of 0.1 s"):
         qemu.run(timeout=0.1)

@@ -14,43 +14,43 @@ from typing import NamedTuple
 class _Process(NamedTuple):
     pid: int
     started: int
-    """With `pid`, this names one process for good."""
+    """With `pid`, this identifies a process even if its number is reused."""
     parent: int
     group: int
 
 
-def end_family(leader: int, patience: float, *, reaped: bool) -> None:
+def terminate_tree(leader: int, grace: float, *, reaped: bool) -> None:
     """Ends `leader`, its process group and their descendants: by SIGKILL if SIGTERM will not do.
 
     Once the leader is reaped, only its group can still be found.
     """
-    family = _family(leader, reaped)
+    tree = _members(leader, reaped)
     for number in signal.SIGTERM, signal.SIGKILL:
-        for pid, _ in family:
+        for pid, _ in tree:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
-        deadline = time.monotonic() + patience
-        while family and time.monotonic() < deadline:
+        deadline = time.monotonic() + grace
+        while tree and time.monotonic() < deadline:
             time.sleep(0.01)
-            family = _family(leader, reaped, family)
+            tree = _members(leader, reaped, tree)
 
 
-def _family(
+def _members(
     leader: int, reaped: bool, known: frozenset[tuple[int, int]] = frozenset()
 ) -> frozenset[tuple[int, int]]:
-    """`known` keeps in view those who have lost their parent since the last look."""
-    living = list(_living())
+    """`known` holds earlier members, which may have been orphaned since."""
+    running = list(_running())
     members = {
         p.pid
-        for p in living
+        for p in running
         if p.group == leader or (p.pid == leader and not reaped) or p[:2] in known
     }
-    while children := {p.pid for p in living if p.parent in members} - members:
+    while children := {p.pid for p in running if p.parent in members} - members:
         members |= children
-    return frozenset((p.pid, p.started) for p in living if p.pid in members)
+    return frozenset((p.pid, p.started) for p in running if p.pid in members)
 
 
-def _living() -> Iterator[_Process]:
+def _running() -> Iterator[_Process]:
     if Path("/proc/self").resolve().name != str(os.getpid()):
         return  # /proc belongs to another PID namespace, whose numbers are not ours
     for folder in Path("/proc").glob("[0-9]*"):
