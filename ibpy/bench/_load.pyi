@@ -40,7 +40,7 @@ def post(
 ) -> int:
     """Posts up to `count` packets from the slots after `position`, and returns how many."""
 
-def take(
+def receive(
     done: Completions, qp: QueuePair, slots: _Slots, tally: array[int], /
 ) -> list[tuple[int, int]]:
     """Checks and reposts the receives. Returns (stream, sequence) for other streams' packets."""

@@ -96,7 +96,7 @@ class VerbsWorkload(Workload):
 
     def _handle(self, done: Completions) -> None:
         done.check()
-        for stream, sequence in _load.take(done, self._qp, self._inbox, self._tally.words):
+        for stream, sequence in _load.receive(done, self._qp, self._inbox, self._tally.words):
             if stream == PING:
                 self._queue_message(PONG, sequence)
             elif stream == PONG:

@@ -17,7 +17,7 @@ from ibpy import cm
 from ibpy._errors import ClosedError
 from ibpy.ipoib._addresses import LinkAddress
 from ibpy.ipoib._connection import (
-    MOST_LANES,
+    MOST_QUEUES,
     RECEIVE_DEPTH,
     SEND_DEPTH,
     Connection,
@@ -25,7 +25,7 @@ from ibpy.ipoib._connection import (
     supersedes,
 )
 from ibpy.ipoib._context import FAILURES, Context, Listener
-from ibpy.ipoib._datapath import MOST_INLINE, Hop, Lane
+from ibpy.ipoib._datapath import MOST_INLINE, Hop, NetQueue
 from ibpy.ipoib._dialling import CONNECT_SECONDS, Action, Dial, Dialler, SendOffer
 from ibpy.ipoib._frames import HEADER_SIZE, Offer
 from ibpy.ipoib._settings import CONNECTED_MTU, DEFAULT_PORT, MOST_CONNECTIONS, HostPort
@@ -52,8 +52,8 @@ class Connected:
         self._context, self._hello, self._listener = context, hello, listener
         self._send_offer, self._reconsider = send_offer, reconsider
         self.connections: dict[LinkAddress, Connection] = {}
-        self._lanes: dict[int, Connection] = {}
-        self._lanes_lock = threading.Lock()
+        self._queues: dict[int, Connection] = {}
+        self._queues_lock = threading.Lock()
         self._closed = False
         self._dialler = Dialler(hello.sender, context.settings.peers)
         self._dials = Workers("ibpy-dial", _DIALS_AT_ONCE)
@@ -68,12 +68,12 @@ class Connected:
         self.tick(time.monotonic())
 
     def close(self) -> None:
-        with self._lanes_lock:
+        with self._queues_lock:
             self._closed = True
         self._server.close()
         self._acceptor.join()
         self._dials.close(wait=False)
-        for connection in list(self._lanes.values()):
+        for connection in list(self._queues.values()):
             self._drop(connection)
 
     def hop(self, link: LinkAddress) -> Hop | None:
@@ -98,7 +98,7 @@ class Connected:
         """Makes the next packet for `link` come to Python again."""
         if (connection := self.connections.get(link)) and connection.hop:
             connection.hop.closed = True
-            connection.hop = Hop(connection.lane, CONNECTED_MTU)
+            connection.hop = Hop(connection.queue, CONNECTED_MTU)
 
     def disconnect(self, link: LinkAddress) -> None:
         if connection := self.connections.get(link):
@@ -106,14 +106,14 @@ class Connected:
 
     def tick(self, now: float) -> None:
         self._drop_abandoned(now)
-        reached = {connection.peer for connection in list(self._lanes.values()) if connection.peer}
+        reached = {connection.peer for connection in list(self._queues.values()) if connection.peer}
         self._perform(self._dialler.expire(reached, now=now))
 
-    def greeted(self, lane: Lane) -> None:
-        self._context.loop.post(self._greeted, lane)
+    def greeted(self, queue: NetQueue) -> None:
+        self._context.loop.post(self._greeted, queue)
 
-    def failed(self, lane: Lane, cause: str) -> None:
-        if connection := self._lanes.get(lane.number):
+    def failed(self, queue: NetQueue, cause: str) -> None:
+        if connection := self._queues.get(queue.number):
             self._context.loop.post(self._drop, connection, cause)
 
     # Making connections
@@ -158,12 +158,12 @@ class Connected:
         self._set_up(None, managed)
 
     def _set_up(self, dialled: HostPort | None, managed: cm.Connection) -> None:
-        with self._lanes_lock:
-            if self._closed or len(self._lanes) >= MOST_LANES:
+        with self._queues_lock:
+            if self._closed or len(self._queues) >= MOST_QUEUES:
                 raise cm.Reject("this interface takes no more connections")
-            lane = self._context.datapath.open_lane(managed.qp, HEADER_SIZE + CONNECTED_MTU, self)
+            queue = self._context.datapath.open_queue(managed.qp, HEADER_SIZE + CONNECTED_MTU, self)
             deadline = time.monotonic() + CONNECT_SECONDS
-            self._lanes[lane.number] = Connection(managed, lane, dialled, deadline)
+            self._queues[queue.number] = Connection(managed, queue, dialled, deadline)
 
     def _accept(self) -> None:
         with suppress(ClosedError):
@@ -203,13 +203,13 @@ class Connected:
     # Bringing them up and down
 
     def _established(self, managed: cm.Connection) -> LinkAddress | None:
-        connection = next((c for c in list(self._lanes.values()) if c.managed is managed), None)
+        connection = next((c for c in list(self._queues.values()) if c.managed is managed), None)
         hello = Hello.unpack(managed.private_data)
         if connection is None or hello is None:
             managed.close()
             return None
         connection.peer = hello.sender
-        managed.on_disconnect(lambda _: self.failed(connection.lane, "the peer has disconnected"))
+        managed.on_disconnect(lambda _: self.failed(connection.queue, "the peer has disconnected"))
         if connection.dialled:
             self._greet(connection)
         self._bring_up(connection)
@@ -217,18 +217,18 @@ class Connected:
 
     def _greet(self, connection: Connection) -> None:
         try:
-            connection.lane.greet()
+            connection.queue.grant_initial_credits()
         except FAILURES:
             self._drop(connection)
 
-    def _greeted(self, lane: Lane) -> None:
-        if connection := self._lanes.get(lane.number):
+    def _greeted(self, queue: NetQueue) -> None:
+        if connection := self._queues.get(queue.number):
             connection.greeted = True
             self._bring_up(connection)
 
     def _bring_up(self, connection: Connection) -> None:
         peer = connection.peer
-        if not (peer and connection.greeted) or connection.lane.closed:
+        if not (peer and connection.greeted) or connection.queue.closed:
             return
         if old := self.connections.get(peer):
             wins = supersedes(connection, old, self._hello.sender, peer)
@@ -237,9 +237,9 @@ class Connected:
                 return
         if not connection.dialled:
             self._greet(connection)
-        if connection.lane.closed:
+        if connection.queue.closed:
             return
-        connection.hop = Hop(connection.lane, CONNECTED_MTU)
+        connection.hop = Hop(connection.queue, CONNECTED_MTU)
         self.connections[peer] = connection
         self._dialler.forget(peer)
         self._context.log.info("connected to %s through %s", peer, connection.managed.provider)
@@ -247,16 +247,16 @@ class Connected:
         self._listener.connected()
 
     def _drop_abandoned(self, now: float) -> None:
-        for connection in list(self._lanes.values()):
+        for connection in list(self._queues.values()):
             if not connection.hop and (connection.managed.closed or now >= connection.deadline):
                 self._drop(connection)
 
     def _drop(self, connection: Connection, cause: str | None = None) -> None:
-        if not self._lanes.pop(connection.lane.number, None):
+        if not self._queues.pop(connection.queue.number, None):
             return
-        connection.lane.closed = True
+        connection.queue.closed = True
         connection.managed.close()
-        self._context.datapath.close_lane(connection.lane)
+        self._context.datapath.close_queue(connection.queue)
         if connection.peer and self.connections.get(connection.peer) is connection:
             del self.connections[connection.peer]
             if cause:

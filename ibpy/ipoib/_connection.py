@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from ibpy.ipoib._addresses import LinkAddress
-from ibpy.ipoib._datapath import Hop, Lane
+from ibpy.ipoib._datapath import Hop, NetQueue
 from ibpy.ipoib._settings import MOST_CONNECTIONS, HostPort
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 SEND_DEPTH = 36
 RECEIVE_DEPTH = 64
-MOST_LANES = MOST_CONNECTIONS + 16  # connects that cross have two for a moment
+MOST_QUEUES = MOST_CONNECTIONS + 16  # connects that cross have two for a moment
 
 _HELLO = struct.Struct("!5s20sH")
 _HELLO_VERSION = b"ibpy\x01"
@@ -48,7 +48,7 @@ class Connection:
     """
 
     managed: cm.Connection
-    lane: Lane
+    queue: NetQueue
     dialled: HostPort | None
     """None if the peer dialled."""
     deadline: float

@@ -12,7 +12,7 @@ from functools import partial
 
 from ibpy.ipoib._addresses import BROADCAST, LinkAddress, group_address
 from ibpy.ipoib._context import FAILURES, Context, Listener
-from ibpy.ipoib._datapath import MOST_INLINE, Hop, Lane
+from ibpy.ipoib._datapath import MOST_INLINE, Hop, NetQueue
 from ibpy.ipoib._fabric import Ethernet, Fabric, InfiniBand, Membership, is_roce
 from ibpy.ipoib._frames import HEADER_SIZE
 from ibpy.ipoib._groups import Action, GroupTable, Join
@@ -59,8 +59,10 @@ class Datagram:
                 qkey=self._link.qkey,
             )
             stack.enter_context(self.qp)
-            self._lane = context.datapath.open_lane(self.qp, _LONGEST_RECEIVE, self, gid=source.gid)
-            stack.callback(context.datapath.close_lane, self._lane)
+            self._queue = context.datapath.open_queue(
+                self.qp, _LONGEST_RECEIVE, self, gid=source.gid
+            )
+            stack.callback(context.datapath.close_queue, self._queue)
             self.address = LinkAddress(self.qp.qp_num, source.gid)
             self._install(self._broadcast, *self._aim(self._broadcast, self._link.path))
             self._attach()
@@ -124,10 +126,10 @@ class Datagram:
         self._perform(self.groups.expire(self.traffic, now=now))
         self._check_groups()
 
-    def greeted(self, lane: Lane) -> None:
-        """Only a connected lane is greeted."""
+    def greeted(self, queue: NetQueue) -> None:
+        """Only a connected queue is greeted."""
 
-    def failed(self, lane: Lane, cause: str) -> None:
+    def failed(self, queue: NetQueue, cause: str) -> None:
         self._context.loop.post(self._restart, f"the queue pair failed: {cause}")
 
     def _open_fabric(self, pkey: int) -> Fabric:
@@ -154,7 +156,7 @@ class Datagram:
         if len(self.routes) >= 2 * MOST_NEIGHBOURS:
             self.forget(next(old for old in self.routes if not old.is_group))
         mtu = min(self.mtu, path.mtu - HEADER_SIZE)
-        self.routes[link] = Route(path, Hop(self._lane, mtu, destination))
+        self.routes[link] = Route(path, Hop(self._queue, mtu, destination))
 
     def _look_up(self, link: LinkAddress) -> bool:
         if len(self._lookups) >= MOST_LOOKUPS and link not in self.routes:

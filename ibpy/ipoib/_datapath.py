@@ -1,4 +1,4 @@
-"""The door to the C datapath: runs it on a completion engine, and owns its lanes."""
+"""The door to the C datapath: runs it on a completion engine, and owns its queues."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ibpy.completion import Engine
 from ibpy.ipoib import _packet
-from ibpy.ipoib._packet import Hop, Lane, checksum, segment
+from ibpy.ipoib._packet import Hop, NetQueue, checksum, segment
 from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, Status
 
 if TYPE_CHECKING:
     from ibpy.ipoib._tun import Tun
 
-__all__ = ["Datapath", "Hop", "Lane", "LaneOwner", "checksum", "segment"]
+__all__ = ["Datapath", "Hop", "NetQueue", "QueueOwner", "checksum", "segment"]
 
 HOLD_UP_SECONDS = 0.4
 STALL_SECONDS = 5.0
@@ -27,20 +27,20 @@ MOST_INLINE = 64
 _CACHE_LINE = 64
 
 
-class LaneOwner(Protocol):
+class QueueOwner(Protocol):
     """Is called on any thread."""
 
-    def greeted(self, lane: Lane) -> None: ...
+    def greeted(self, queue: NetQueue) -> None: ...
 
-    def failed(self, lane: Lane, cause: str) -> None: ...
+    def failed(self, queue: NetQueue, cause: str) -> None: ...
 
 
 @dataclass(slots=True)
-class _OpenLane:
-    lane: Lane
+class _OpenQueue:
+    queue: NetQueue
     qp: QueuePair
     region: MemoryRegion
-    owner: LaneOwner
+    owner: QueueOwner
     completed: int = 0
     moved_at: float = float("inf")
 
@@ -60,7 +60,7 @@ class Datapath:
     ) -> None:
         self.drops: defaultdict[str, int] = defaultdict(int)
         self._on_packet, self._on_frame = on_packet, on_frame
-        self._lanes: dict[int, _OpenLane] = {}
+        self._queues: dict[int, _OpenQueue] = {}
         self._numbers = itertools.count(1)
         coalescing = (
             tun.offloads_tcp * _packet.COALESCE_TCP + tun.offloads_udp * _packet.COALESCE_UDP
@@ -109,11 +109,11 @@ class Datapath:
         self._native.send_frame(hop, frame)
         self.engine.reap()
 
-    # Lanes
+    # Queues
 
-    def open_lane(
-        self, qp: QueuePair, longest_receive: int, owner: LaneOwner, *, gid: Gid | None = None
-    ) -> Lane:
+    def open_queue(
+        self, qp: QueuePair, longest_receive: int, owner: QueueOwner, *, gid: Gid | None = None
+    ) -> NetQueue:
         """Gives a queue pair buffers, and posts its receives. Any thread may call this."""
         slot_size = -(-longest_receive // _CACHE_LINE) * _CACHE_LINE
         sends, receives = qp.max_send_wr, qp.max_recv_wr
@@ -121,60 +121,60 @@ class Datapath:
         region = self.pd.register(memory)
         try:
             number = next(self._numbers)
-            lane = Lane(number, qp, region, memory, slot_size, sends, receives, qp.qp_num, gid)
+            queue = NetQueue(number, qp, region, memory, slot_size, sends, receives, qp.qp_num, gid)
         except BaseException:
             qp.close()
             region.close()
             raise
-        self._lanes[number] = _OpenLane(lane, qp, region, owner)
-        self._native.lanes[number] = lane
-        return lane
+        self._queues[number] = _OpenQueue(queue, qp, region, owner)
+        self._native.queues[number] = queue
+        return queue
 
-    def close_lane(self, lane: Lane) -> None:
+    def close_queue(self, queue: NetQueue) -> None:
         """Closes its queue pair too."""
-        lane.closed = True
-        if opened := self._lanes.pop(lane.number, None):
-            del self._native.lanes[lane.number]
-            self.forget_routes()  # or a hop would keep the lane's memory
+        queue.closed = True
+        if opened := self._queues.pop(queue.number, None):
+            del self._native.queues[queue.number]
+            self.forget_routes()  # or a hop would keep the queue's memory
             opened.qp.close()
             opened.region.close()
             self._source.wake()
 
-    def watch_lanes(self, now: float) -> None:
+    def watch_queues(self, now: float) -> None:
         """Keeps one slow peer from holding up the others, and gives up on a stalled queue."""
-        for opened in list(self._lanes.values()):
-            lane, qp = opened.lane, opened.qp
-            if lane.closed or qp.closed:
+        for opened in list(self._queues.values()):
+            queue, qp = opened.queue, opened.qp
+            if queue.closed or qp.closed:
                 continue
             outstanding = qp.max_send_wr - qp.send_room
-            holds_up = self._native.held_up_by is lane
-            if lane.sent - outstanding != opened.completed or not (outstanding or holds_up):
-                opened.completed, opened.moved_at = lane.sent - outstanding, now
+            holds_up = self._native.blocked_on is queue
+            if queue.sent - outstanding != opened.completed or not (outstanding or holds_up):
+                opened.completed, opened.moved_at = queue.sent - outstanding, now
             elif outstanding and now - opened.moved_at >= STALL_SECONDS:
-                self.lane_failed(lane, TimeoutError(f"no send finished in {STALL_SECONDS:g} s"))
-            elif holds_up and lane.connected and now - opened.moved_at >= HOLD_UP_SECONDS:
-                lane.lossy = True
+                self.queue_failed(queue, TimeoutError(f"no send finished in {STALL_SECONDS:g} s"))
+            elif holds_up and queue.connected and now - opened.moved_at >= HOLD_UP_SECONDS:
+                queue.drop_when_full = True
                 self._source.wake()
 
-    # What the C datapath calls: see Observer in _packet.pyi
+    # What the C datapath calls: see Upcalls in _packet.pyi
 
-    def packet_unsent(self, read: bytes, longest: int) -> None:
+    def tx_miss(self, read: bytes, longest: int) -> None:
         if not self._on_packet(read, longest):
             self.drops["driver_busy"] += 1
 
-    def frame_received(self, frame: bytes) -> None:
+    def rx_control(self, frame: bytes) -> None:
         if not self._on_frame(frame):
             self.drops["driver_busy"] += 1
 
-    def sends_piling_up(self) -> None:
+    def reap_sends(self) -> None:
         self.engine.reap()
 
-    def lane_greeted(self, lane: Lane) -> None:
-        if opened := self._lanes.get(lane.number):
-            opened.owner.greeted(lane)
+    def initial_credits_received(self, queue: NetQueue) -> None:
+        if opened := self._queues.get(queue.number):
+            opened.owner.greeted(queue)
 
-    def lane_failed(self, lane: Lane, cause: int | Exception) -> None:
-        lane.closed = True
-        if opened := self._lanes.get(lane.number):
+    def queue_failed(self, queue: NetQueue, cause: int | Exception) -> None:
+        queue.closed = True
+        if opened := self._queues.get(queue.number):
             text = f"a request ended with {Status(cause).name}" if isinstance(cause, int) else cause
-            opened.owner.failed(lane, str(text))
+            opened.owner.failed(queue, str(text))

@@ -70,7 +70,7 @@ class Driver:
         self._detach("closed")
 
     def tick(self, now: float) -> None:
-        self._context.datapath.watch_lanes(now)
+        self._context.datapath.watch_queues(now)
         if now >= self._look_at or (not self.forwarder and now >= self._attach_at):
             self._look_at = now + LOOK_AROUND_SECONDS
             self._follow_port()

@@ -28,7 +28,7 @@ from ibpy.completion import (
 from ibpy.ipoib import _settings
 from ibpy.ipoib._addresses import IPInterface
 from ibpy.ipoib._capture import Capture
-from ibpy.ipoib._connection import MOST_LANES, RECEIVE_DEPTH, SEND_DEPTH
+from ibpy.ipoib._connection import MOST_QUEUES, RECEIVE_DEPTH, SEND_DEPTH
 from ibpy.ipoib._context import FAILURES, Context, Log, describe
 from ibpy.ipoib._datagram import RECEIVES_PER_SEND
 from ibpy.ipoib._datapath import Datapath, Hop
@@ -228,7 +228,7 @@ class Interface:
         settings, device = self._settings, self._device
         self._capture = None if capture is None else stack.enter_context(closing(Capture(capture)))
         self._loop = loop = stack.enter_context(closing(Loop()))
-        lanes = MOST_LANES if settings.mode == "connected" else 0
+        queues = MOST_QUEUES if settings.mode == "connected" else 0
         self._datapath = Datapath(
             device,
             host.tun,
@@ -237,8 +237,8 @@ class Interface:
             ).put,
             on_frame=Inbox(loop, lambda frame: self._driver.on_frame(frame), _FRAME_INBOX).put,
             tap=self._tap if self._capture else None,
-            send_depth=settings.queue_depth + lanes * SEND_DEPTH,
-            recv_depth=settings.queue_depth * RECEIVES_PER_SEND + lanes * RECEIVE_DEPTH,
+            send_depth=settings.queue_depth + queues * SEND_DEPTH,
+            recv_depth=settings.queue_depth * RECEIVES_PER_SEND + queues * RECEIVE_DEPTH,
             on_error=loop.stop,
             **handling,
         )

@@ -27,11 +27,11 @@ def coalesce(packets: tuple[bytes, ...], kinds: int, /) -> list[bytes]:
     """What `Datapath` would write to TUN for a batch of IP packets."""
 
 @final
-class Lane:
+class NetQueue:
     """A queue pair and its buffers. Making one posts every receive.
 
     `memory` is what `region` registers, and the slot counts are the depths of the queues.
-    A datagram lane is given its own `qp_num` and `gid`; one without them is connected.
+    A datagram queue is given its own `qp_num` and `gid`; one without them is connected.
     """
 
     def __new__(
@@ -45,26 +45,26 @@ class Lane:
         receive_slots: int,
         qp_num: int = 0,
         gid: bytes | None = None,
-    ) -> Lane: ...
+    ) -> NetQueue: ...
     @property
     def number(self) -> int: ...
     @property
     def connected(self) -> bool: ...
     @property
     def sent(self) -> int: ...
-    lossy: bool
+    drop_when_full: bool
     """Drop what does not fit rather than wait. Cleared as soon as there is room."""
     closed: bool
-    def greet(self) -> None:
-        """Gives the peer of a connected lane its first credits. Call it once."""
+    def grant_initial_credits(self) -> None:
+        """Gives the peer of a connected queue its first credits. Call it once."""
 
 @final
 class Hop:
     """Where packets go next, and how long they may be."""
 
-    def __new__(cls, lane: Lane, mtu: int, destination: Destination | None = None) -> Hop: ...
+    def __new__(cls, queue: NetQueue, mtu: int, destination: Destination | None = None) -> Hop: ...
     @property
-    def lane(self) -> Lane: ...
+    def queue(self) -> NetQueue: ...
     @property
     def mtu(self) -> int: ...
     @property
@@ -75,25 +75,25 @@ class Hop:
     closed: bool
     """A closed hop counts as absent wherever `Datapath.hops` lists it."""
 
-class Observer(Protocol):
+class Upcalls(Protocol):
     """Is told, on the threads that move packets, of whatever needs a decision."""
 
-    def packet_unsent(self, read: bytes, longest: int, /) -> None:
+    def tx_miss(self, read: bytes, longest: int, /) -> None:
         """No open hop takes packets of `longest` bytes to its address, or it is IGMP, say."""
-    def frame_received(self, frame: bytes, /) -> None:
+    def rx_control(self, frame: bytes, /) -> None:
         """It is neighbour discovery, or not IP."""
-    def sends_piling_up(self) -> None:
+    def reap_sends(self) -> None:
         """Credit messages fill a send queue. A send CQ that raises no events must be polled."""
-    def lane_greeted(self, lane: Lane, /) -> None: ...
-    def lane_failed(self, lane: Lane, cause: int | Exception, /) -> None:
-        """The lane is now closed. A number is the status of a completion."""
+    def initial_credits_received(self, queue: NetQueue, /) -> None: ...
+    def queue_failed(self, queue: NetQueue, cause: int | Exception, /) -> None:
+        """The queue is now closed. A number is the status of a completion."""
 
 @final
 class Datapath:
     def __new__(
         cls,
         tun: int,
-        observer: Observer,
+        upcalls: Upcalls,
         coalescing: int,
         tap: Callable[[bytes, Hop | None], None] | None = None,
     ) -> Datapath: ...
@@ -101,14 +101,14 @@ class Datapath:
     def hops(self) -> dict[bytes, Hop]:
         """By packed source and destination address."""
     @property
-    def lanes(self) -> dict[int, Lane]:
+    def queues(self) -> dict[int, NetQueue]:
         """By number."""
     @property
-    def held_up_by(self) -> Lane | None: ...
+    def blocked_on(self) -> NetQueue | None: ...
     def transmit(self, chain: int, /) -> int:
-        """Moves a batch from TUN to the lanes: a source for `ibpy.completion.Engine`."""
+        """Moves a batch from TUN to the queues: a source for `ibpy.completion.Engine`."""
     def complete(self, done: Completions, /) -> None:
-        """Moves a batch from the lanes to TUN: a handler for `ibpy.completion.Engine`."""
+        """Moves a batch from the queues to TUN: a handler for `ibpy.completion.Engine`."""
     def send(self, hop: Hop, read: bytes, /) -> None:
         """Sends from any thread. What does not fit now is dropped and counted."""
     def send_frame(self, hop: Hop, frame: bytes, /) -> None: ...

@@ -38,7 +38,7 @@ struct header header_for(uint32_t stream, uint64_t sequence, size_t size)
 
 static bool read_packet(const uint8_t *packet, size_t size, struct header *header)
 {
-    if (size < sizeof *header || size > LARGEST_PACKET)
+    if (size < sizeof *header || size > MAX_PACKET)
         return false;
     memcpy(header, packet, sizeof *header);
     header->sequence = le64toh(header->sequence);
@@ -52,8 +52,8 @@ static void add(uint64_t *counter, uint64_t amount)
     __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
 }
 
-/* Returns false if the mark was already there or beyond. */
-static bool advance(uint64_t *mark, uint64_t value)
+/* An atomic maximum. Returns false if `mark` was already as large. */
+static bool raise_to(uint64_t *mark, uint64_t value)
 {
     uint64_t seen = __atomic_load_n(mark, __ATOMIC_RELAXED);
     while (seen < value)
@@ -63,47 +63,47 @@ static bool advance(uint64_t *mark, uint64_t value)
     return false;
 }
 
-void tally_bytes(struct tally *tally, size_t size, uint64_t now)
+void count_bytes(struct rx_stats *stats, size_t size, uint64_t now)
 {
-    if (!__atomic_fetch_add(&tally->bytes, size, __ATOMIC_RELAXED))
-        tally->first_ns = now;
-    advance(&tally->last_ns, now);
+    if (!__atomic_fetch_add(&stats->bytes, size, __ATOMIC_RELAXED))
+        stats->first_ns = now;
+    raise_to(&stats->last_ns, now);
 }
 
-bool tally_packet(struct tally *tally, const uint8_t *packet, size_t size, uint64_t now,
+bool count_packet(struct rx_stats *stats, const uint8_t *packet, size_t size, uint64_t now,
                   struct header *other)
 {
     if (!read_packet(packet, size, other)) {
-        add(&tally->damaged, 1);
+        add(&stats->damaged, 1);
         return false;
     }
-    if (other->stream != tally->stream)
+    if (other->stream != stats->stream)
         return true;
     /* As in RFC 4737: a packet is out of order if a later one came before it. */
-    if (!advance(&tally->next_sequence, other->sequence + 1))
-        add(&tally->out_of_order, 1);
-    add(&tally->packets, 1);
-    tally_bytes(tally, size, now);
+    if (!raise_to(&stats->next_sequence, other->sequence + 1))
+        add(&stats->out_of_order, 1);
+    add(&stats->packets, 1);
+    count_bytes(stats, size, now);
     return false;
 }
 
-int as_tally(PyObject *object, void *tally)
+int as_stats(PyObject *object, void *stats)
 {
     Py_buffer view;
     if (PyObject_GetBuffer(object, &view, PyBUF_WRITABLE))
         return 0;
-    bool fits = view.len == sizeof(struct tally) && (uintptr_t)view.buf % sizeof(uint64_t) == 0;
-    *(struct tally **)tally = view.buf;
+    bool fits = view.len == sizeof(struct rx_stats) && (uintptr_t)view.buf % sizeof(uint64_t) == 0;
+    *(struct rx_stats **)stats = view.buf;
     PyBuffer_Release(&view);
     if (!fits)
-        PyErr_SetString(PyExc_ValueError, "a tally is an array of eight 64-bit words");
+        PyErr_SetString(PyExc_ValueError, "the stats are an array of eight 64-bit words");
     return fits;
 }
 
 int as_packet_size(PyObject *object, void *size)
 {
     size_t value = *(size_t *)size = PyLong_AsSize_t(object);
-    if (value >= sizeof(struct header) && value <= LARGEST_PACKET)
+    if (value >= sizeof(struct header) && value <= MAX_PACKET)
         return 1;
     if (!PyErr_Occurred())
         PyErr_Format(PyExc_ValueError, "no packet has %zu bytes", value);

@@ -9,7 +9,7 @@
 #include <time.h>
 
 /* What a datagram socket may report under overload, or while its peer is not yet there. */
-static bool passing(int error)
+static bool is_transient(int error)
 {
     return error == EINTR || error == EAGAIN || error == ENOBUFS || error == ECONNREFUSED ||
            error == EHOSTUNREACH;
@@ -33,22 +33,22 @@ static struct pacer pacer_start(double seconds, double rate)
     return (struct pacer){.start = now, .end = now + seconds * 1e9, .rate = rate};
 }
 
-/* Sleeps until `least` units are due and returns how many are, up to `most`; 0 when time is up. */
-static size_t pacer_next(const struct pacer *pacer, size_t least, size_t most)
+/* Sleeps until `min` units are due and returns how many are, up to `max`; 0 when time is up. */
+static size_t pacer_next(const struct pacer *pacer, size_t min, size_t max)
 {
     uint64_t now = now_ns();
     if (!pacer->rate)
-        return now < pacer->end ? most : 0;
+        return now < pacer->end ? max : 0;
     double due = pacer->start + pacer->sent / pacer->rate * 1e9;
     if (now >= pacer->end || due >= pacer->end)
         return 0;
     if (due > now) {
         struct timespec until = {(uint64_t)due / 1000000000, (uint64_t)due % 1000000000};
         clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
-        return least;
+        return min;
     }
-    double owed = least + (now - due) / 1e9 * pacer->rate;
-    return owed < most ? (size_t)owed : most;
+    double overdue = min + (now - due) / 1e9 * pacer->rate;
+    return overdue < max ? (size_t)overdue : max;
 }
 
 struct datagram {
@@ -84,14 +84,14 @@ static PyObject *send_datagrams(PyObject *Py_UNUSED(module), PyObject *arguments
         int sent = sendmmsg(fd, messages, count, MSG_NOSIGNAL);
         if (sent >= 0)
             pacer.sent += sent;
-        else if (!passing(errno))
+        else if (!is_transient(errno))
             error = errno;
     }
     PyEval_RestoreThread(thread);
     return result(error, pacer.sent);
 }
 
-static int count_datagrams(int fd, struct tally *tally, uint8_t *buffers, size_t room)
+static int count_datagrams(int fd, struct rx_stats *stats, uint8_t *buffers, size_t room)
 {
     struct iovec parts[BURST];
     struct mmsghdr messages[BURST];
@@ -101,14 +101,14 @@ static int count_datagrams(int fd, struct tally *tally, uint8_t *buffers, size_t
     }
     for (;;) {
         int count = recvmmsg(fd, messages, BURST, MSG_WAITFORONE, NULL);
-        if (count < 0 && !passing(errno))
+        if (count < 0 && !is_transient(errno))
             return errno;
         uint64_t now = now_ns();
         for (int i = 0; i < count; i++) {
-            struct header straggler;
+            struct header other;
             if (!messages[i].msg_len)
                 return 0;
-            tally_packet(tally, parts[i].iov_base, messages[i].msg_len, now, &straggler);
+            count_packet(stats, parts[i].iov_base, messages[i].msg_len, now, &other);
         }
     }
 }
@@ -116,19 +116,19 @@ static int count_datagrams(int fd, struct tally *tally, uint8_t *buffers, size_t
 static PyObject *receive_datagrams(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     int fd;
-    struct tally *tally;
+    struct rx_stats *stats;
     size_t size;
-    if (!PyArg_ParseTuple(arguments, "iO&O&", &fd, as_tally, &tally, as_packet_size, &size))
+    if (!PyArg_ParseTuple(arguments, "iO&O&", &fd, as_stats, &stats, as_packet_size, &size))
         return NULL;
     size_t room = size + 1; /* so that a packet that grew fails its checksum */
     uint8_t *buffers = malloc(BURST * room);
     if (!buffers)
         return PyErr_NoMemory();
     PyThreadState *thread = PyEval_SaveThread();
-    int error = count_datagrams(fd, tally, buffers, room);
+    int error = count_datagrams(fd, stats, buffers, room);
     PyEval_RestoreThread(thread);
     free(buffers);
-    return result(error, tally->packets);
+    return result(error, stats->packets);
 }
 
 static PyObject *send_bytes(PyObject *Py_UNUSED(module), PyObject *arguments)
@@ -154,8 +154,8 @@ static PyObject *send_bytes(PyObject *Py_UNUSED(module), PyObject *arguments)
 static PyObject *receive_bytes(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     int fd, error = 0;
-    struct tally *tally;
-    if (!PyArg_ParseTuple(arguments, "iO&", &fd, as_tally, &tally))
+    struct rx_stats *stats;
+    if (!PyArg_ParseTuple(arguments, "iO&", &fd, as_stats, &stats))
         return NULL;
     uint8_t *buffer = malloc(PATTERN_WINDOW);
     if (!buffer)
@@ -163,29 +163,29 @@ static PyObject *receive_bytes(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyThreadState *thread = PyEval_SaveThread();
     for (ssize_t size; !error && (size = recv(fd, buffer, PATTERN_WINDOW, 0));) {
         if (size > 0) {
-            tally->damaged += memcmp(buffer, pattern_at(tally->bytes), size) != 0;
-            tally_bytes(tally, size, now_ns());
+            stats->damaged += memcmp(buffer, pattern_at(stats->bytes), size) != 0;
+            count_bytes(stats, size, now_ns());
         } else if (errno != EINTR) {
             error = errno;
         }
     }
     PyEval_RestoreThread(thread);
     free(buffer);
-    return result(error, tally->bytes);
+    return result(error, stats->bytes);
 }
 
 static PyObject *echo(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     int fd, error = 0;
     uint64_t echoed = 0;
-    uint8_t packet[LARGEST_PACKET];
+    uint8_t packet[MAX_PACKET];
     if (!PyArg_ParseTuple(arguments, "i", &fd))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     for (ssize_t size; !error && (size = recv(fd, packet, sizeof packet, 0));) {
         if (size > 0 && send(fd, packet, size, MSG_NOSIGNAL) == size)
             echoed++;
-        else if (!passing(errno))
+        else if (!is_transient(errno))
             error = errno;
     }
     PyEval_RestoreThread(thread);
@@ -193,42 +193,42 @@ static PyObject *echo(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 /* Returns when the echo of `sequence` came, or 0 if none did. Late echoes are counted too. */
-static uint64_t await_echo(int fd, struct tally *tally, uint64_t sequence, int patience_ms)
+static uint64_t await_echo(int fd, struct rx_stats *stats, uint64_t sequence, int timeout_ms)
 {
-    uint8_t packet[LARGEST_PACKET];
-    struct header straggler;
-    while (tally->next_sequence <= sequence) {
-        if (!poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, patience_ms))
+    uint8_t packet[MAX_PACKET];
+    struct header other;
+    while (stats->next_sequence <= sequence) {
+        if (!poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms))
             return 0;
         ssize_t size = recv(fd, packet, sizeof packet, MSG_DONTWAIT);
         if (size > 0)
-            tally_packet(tally, packet, size, now_ns(), &straggler);
-        else if (!size || !passing(errno))
+            count_packet(stats, packet, size, now_ns(), &other);
+        else if (!size || !is_transient(errno))
             return 0;
     }
-    return tally->last_ns;
+    return stats->last_ns;
 }
 
 static PyObject *ping(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    int fd, patience_ms, error = 0;
-    struct tally *tally;
+    int fd, timeout_ms, error = 0;
+    struct rx_stats *stats;
     size_t size;
     double seconds;
     Py_buffer samples;
-    if (!PyArg_ParseTuple(arguments, "iO&O&diw*", &fd, as_tally, &tally, as_packet_size, &size,
-                          &seconds, &patience_ms, &samples))
+    if (!PyArg_ParseTuple(arguments, "iO&O&diw*", &fd, as_stats, &stats, as_packet_size, &size,
+                          &seconds, &timeout_ms, &samples))
         return NULL;
     size_t wanted = samples.len / sizeof(uint64_t), timed = 0;
     PyThreadState *thread = PyEval_SaveThread();
     struct pacer pacer = pacer_start(seconds, 0);
     for (; !error && (!wanted || timed < wanted) && pacer_next(&pacer, 1, 1); pacer.sent++) {
         struct datagram datagram;
-        struct msghdr message = compose(&datagram, tally->stream, pacer.sent, size);
+        struct msghdr message = compose(&datagram, stats->stream, pacer.sent, size);
         uint64_t start = now_ns(), end;
-        if (sendmsg(fd, &message, MSG_NOSIGNAL) < 0 && !passing(errno))
+        if (sendmsg(fd, &message, MSG_NOSIGNAL) < 0 && !is_transient(errno))
             error = errno;
-        else if ((end = await_echo(fd, tally, pacer.sent, patience_ms)) && wanted)
+        else if ((end = await_echo(fd, stats, pacer.sent, timeout_ms)) && wanted)
             memcpy((uint64_t *)samples.buf + timed++, &(uint64_t){end - start}, sizeof end);
     }
     PyEval_RestoreThread(thread);

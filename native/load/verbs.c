@@ -82,8 +82,8 @@ static PyObject *post(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 /* Checks up to BURST completions' packets, lists those of other streams, and posts slots again. */
-static int take_burst(PyObject *qp, const struct slots *slots, struct tally *tally,
-                      const struct ring_completion *done, size_t count, PyObject *others)
+static int receive_burst(PyObject *qp, const struct slots *slots, struct rx_stats *stats,
+                         const struct ring_completion *done, size_t count, PyObject *others)
 {
     struct ring_receive receives[BURST];
     struct header headers[BURST];
@@ -105,7 +105,7 @@ static int take_burst(PyObject *qp, const struct slots *slots, struct tally *tal
     uint64_t now = now_ns();
     for (size_t i = 0; i < received; i++) {
         const uint8_t *packet = (uint8_t *)slots->memory.buf + receives[i].span.offset + GRH;
-        foreign += tally_packet(tally, packet, sizes[i], now, &headers[foreign]);
+        foreign += count_packet(stats, packet, sizes[i], now, &headers[foreign]);
     }
     PyEval_RestoreThread(thread);
 
@@ -120,19 +120,19 @@ static int take_burst(PyObject *qp, const struct slots *slots, struct tally *tal
     return ring->post_receives(qp, slots->region, receives, received);
 }
 
-static PyObject *take(PyObject *Py_UNUSED(module), PyObject *arguments)
+static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *batch, *qp;
     struct slots slots;
-    struct tally *tally;
+    struct rx_stats *stats;
     if (!PyArg_ParseTuple(arguments, "OO(Ow*n)O&", &batch, &qp, &slots.region, &slots.memory,
-                          &slots.size, as_tally, &tally))
+                          &slots.size, as_stats, &stats))
         return NULL;
     size_t count = 0;
     const struct ring_completion *done = ring->completions(batch, &count);
     PyObject *others = done ? PyList_New(0) : NULL;
     for (size_t i = 0; others && i < count; i += BURST)
-        if (take_burst(qp, &slots, tally, done + i, Py_MIN(count - i, BURST), others))
+        if (receive_burst(qp, &slots, stats, done + i, Py_MIN(count - i, BURST), others))
             Py_CLEAR(others);
     PyBuffer_Release(&slots.memory);
     return others;
@@ -140,6 +140,6 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 PyMethodDef verbs_methods[] = {
     {"post", post, METH_VARARGS, NULL},
-    {"take", take, METH_VARARGS, NULL},
+    {"receive", receive, METH_VARARGS, NULL},
     {0},
 };

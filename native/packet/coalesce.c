@@ -5,56 +5,56 @@
 
 #include "checksum.h"
 
-static bool is_tcp(const struct arrival *packet)
+static bool is_tcp(const struct rx_packet *packet)
 {
     return ip_protocol(packet->ip) == IPPROTO_TCP;
 }
 
-static size_t payload_size(const struct arrival *packet)
+static size_t payload_size(const struct rx_packet *packet)
 {
     return packet->length - packet->headers_size;
 }
 
-static enum verdict parse_transport(struct arrival *packet)
+static enum rx_status parse_transport(struct rx_packet *packet)
 {
     const uint8_t *ip = packet->ip, *transport = ip + ip_header_size(ip);
     size_t length = packet->length - ip_header_size(ip), header = UDP_SIZE;
 
     if (is_tcp(packet)) {
         if (length < TCP_SIZE)
-            return ARRIVAL_BAD_LENGTH;
+            return RX_BAD_LENGTH;
         header = tcp_header_size(transport);
         if (header < TCP_SIZE || header > length)
-            return ARRIVAL_BAD_LENGTH;
+            return RX_BAD_LENGTH;
     } else {
         size_t stated = length < UDP_SIZE ? 0 : load16(transport + UDP_LENGTH);
         if (stated < UDP_SIZE || stated > length)
-            return ARRIVAL_BAD_LENGTH;
+            return RX_BAD_LENGTH;
         if (stated < length || !load16(transport + UDP_CHECKSUM))
-            return ARRIVAL_GOOD; /* a trailer, or no checksum: for the kernel to judge */
+            return RX_GOOD; /* a trailer, or no checksum: for the kernel to judge */
     }
 
     uint64_t sum = checksum_pseudo_header(ip, length);
     if (checksum_fold(sum + checksum_sum(transport, length)) != CHECKSUM_GOOD)
-        return ARRIVAL_BAD_CHECKSUM;
+        return RX_BAD_CHECKSUM;
     packet->transport = transport;
     packet->headers_size = ip_header_size(ip) + header;
-    return ARRIVAL_GOOD;
+    return RX_GOOD;
 }
 
-enum verdict arrival_parse(struct arrival *packet, const uint8_t *ip, size_t length)
+enum rx_status rx_packet_parse(struct rx_packet *packet, const uint8_t *ip, size_t length)
 {
     if (!ip_header_fits(ip, length))
-        return ARRIVAL_BAD_HEADER;
+        return RX_BAD_HEADER;
     if (ip_length(ip) > length || ip_length(ip) < ip_header_size(ip))
-        return ARRIVAL_BAD_LENGTH;
+        return RX_BAD_LENGTH;
     if (is_ipv4(ip) && checksum_sum(ip, ip_header_size(ip)) != CHECKSUM_GOOD)
-        return ARRIVAL_BAD_CHECKSUM;
+        return RX_BAD_CHECKSUM;
 
-    *packet = (struct arrival){.ip = ip, .length = ip_length(ip)};
+    *packet = (struct rx_packet){.ip = ip, .length = ip_length(ip)};
     uint8_t protocol = ip_protocol(ip);
     if (ip_is_fragment(ip) || (protocol != IPPROTO_TCP && protocol != IPPROTO_UDP))
-        return ARRIVAL_GOOD;
+        return RX_GOOD;
     return parse_transport(packet);
 }
 
@@ -63,7 +63,7 @@ static bool same_bytes(const uint8_t *a, const uint8_t *b, size_t from, size_t t
     return !memcmp(a + from, b + from, to - from);
 }
 
-static bool same_flow(const struct arrival *a, const struct arrival *b)
+static bool same_flow(const struct rx_packet *a, const struct rx_packet *b)
 {
     return same_bytes(a->transport, b->transport, 0, PORTS_SIZE) &&
            is_ipv4(a->ip) == is_ipv4(b->ip) && is_tcp(a) == is_tcp(b) &&
@@ -71,7 +71,7 @@ static bool same_flow(const struct arrival *a, const struct arrival *b)
 }
 
 /* Whether a packet may be in a run of more than one. */
-static bool is_plain(const struct arrival *packet, enum coalescing kinds)
+static bool may_merge(const struct rx_packet *packet, enum coalescing kinds)
 {
     if (!payload_size(packet) || (is_ipv4(packet->ip) && ip_header_size(packet->ip) > IPV4_SIZE))
         return false;
@@ -95,27 +95,29 @@ static bool tcp_follows(const uint8_t *last, const uint8_t *next, uint32_t last_
 {
     return load32(next + TCP_SEQUENCE) == load32(last + TCP_SEQUENCE) + last_payload &&
            last[TCP_FLAGS] == (next[TCP_FLAGS] & ~(TCP_PSH | TCP_FIN)) &&
-           same_bytes(last, next, TCP_ACKNOWLEDGED, TCP_FLAGS) &&
+           same_bytes(last, next, TCP_ACK_NUMBER, TCP_FLAGS) &&
            same_bytes(last, next, TCP_WINDOW, TCP_CHECKSUM) &&
            same_bytes(last, next, TCP_URGENT, tcp_header_size(last));
 }
 
-/* The rule is that cutting the run up again must give back the very same packets. */
-static bool extends(const struct arrival *run, const struct arrival *next, enum coalescing kinds)
+/* Segmenting the merged packet must give back exactly the packets that were merged. */
+static bool extends(const struct rx_packet *run, const struct rx_packet *next,
+                    enum coalescing kinds)
 {
-    const struct arrival *last = run->last;
+    const struct rx_packet *last = run->last;
     size_t size = payload_size(run);
 
-    return is_plain(run, kinds) && is_plain(next, kinds) && payload_size(last) == size &&
-           payload_size(next) <= size && run->run_packets < RUN_LONGEST &&
-           run->run_length + payload_size(next) <= IP_LONGEST && ip_follows(last->ip, next->ip) &&
+    return may_merge(run, kinds) && may_merge(next, kinds) && payload_size(last) == size &&
+           payload_size(next) <= size && run->run_packets < MAX_RUN &&
+           run->run_length + payload_size(next) <= IP_MAX_LENGTH &&
+           ip_follows(last->ip, next->ip) &&
            (!is_tcp(run) || tcp_follows(last->transport, next->transport, size));
 }
 
-/* The flow's latest run. The search stops at a packet of no known flow, which might be of this. */
-static struct arrival *latest_run(struct arrival *packets, size_t index)
+/* The flow's latest run. The search stops at an unparsed packet, which might be in this flow. */
+static struct rx_packet *latest_run(struct rx_packet *packets, size_t index)
 {
-    const struct arrival *packet = &packets[index];
+    const struct rx_packet *packet = &packets[index];
 
     while (packet->transport && index-- && packets[index].transport)
         if (packets[index].last && same_flow(&packets[index], packet))
@@ -123,11 +125,11 @@ static struct arrival *latest_run(struct arrival *packets, size_t index)
     return NULL;
 }
 
-void coalesce(struct arrival *packets, size_t count, enum coalescing kinds)
+void coalesce(struct rx_packet *packets, size_t count, enum coalescing kinds)
 {
     for (size_t index = 0; index < count; index++) {
-        struct arrival *packet = &packets[index];
-        struct arrival *run = kinds ? latest_run(packets, index) : NULL;
+        struct rx_packet *packet = &packets[index];
+        struct rx_packet *run = kinds ? latest_run(packets, index) : NULL;
 
         if (run && extends(run, packet, kinds)) {
             run->last->next = packet;
@@ -142,8 +144,8 @@ void coalesce(struct arrival *packets, size_t count, enum coalescing kinds)
     }
 }
 
-/* Writes the IP and transport headers that stand for a whole run. */
-static struct offload_header join_headers(const struct arrival *run, uint8_t *ip)
+/* Writes the IP and transport headers of the merged packet. */
+static struct offload_header merge_headers(const struct rx_packet *run, uint8_t *ip)
 {
     size_t start = run->transport - run->ip;
     uint8_t *transport = ip + start;
@@ -170,19 +172,19 @@ static struct offload_header join_headers(const struct arrival *run, uint8_t *ip
     return offload;
 }
 
-void delivery_prepare(struct delivery *delivery, const struct arrival *run)
+void tun_write_prepare(struct tun_write *tun_write, const struct rx_packet *run)
 {
     struct offload_header offload = {.flags = run->transport ? OFFLOAD_CHECKSUM_VALID : 0};
     size_t joined = 0;
 
     if (run->next) {
-        offload = join_headers(run, delivery->headers + sizeof offload);
+        offload = merge_headers(run, tun_write->headers + sizeof offload);
         joined = run->headers_size;
     }
-    memcpy(delivery->headers, &offload, sizeof offload);
-    delivery->parts[0] = (struct iovec){delivery->headers, sizeof offload + joined};
-    delivery->count = 1;
-    for (const struct arrival *packet = run; packet; packet = packet->next)
-        delivery->parts[delivery->count++] =
+    memcpy(tun_write->headers, &offload, sizeof offload);
+    tun_write->parts[0] = (struct iovec){tun_write->headers, sizeof offload + joined};
+    tun_write->count = 1;
+    for (const struct rx_packet *packet = run; packet; packet = packet->next)
+        tun_write->parts[tun_write->count++] =
             (struct iovec){(void *)(packet->ip + joined), packet->length - joined};
 }

@@ -12,15 +12,15 @@ static PyObject *take_exception(void)
     return exception;
 }
 
-int datapath_fail_lane(struct datapath *path, struct lane *lane, int status)
+int datapath_fail_queue(struct datapath *path, struct queue *queue, int status)
 {
-    if (lane->closed) {
+    if (queue->closed) {
         PyErr_Clear();
         return 0;
     }
-    lane->closed = true;
+    queue->closed = true;
     PyObject *cause = status ? PyLong_FromLong(status) : take_exception();
-    return discard_result(PyObject_CallMethod(path->observer, "lane_failed", "ON", lane, cause));
+    return discard_result(PyObject_CallMethod(path->upcalls, "queue_failed", "ON", queue, cause));
 }
 
 int datapath_tap(struct datapath *path, const uint8_t *frame, size_t length, PyObject *hop)
@@ -32,11 +32,11 @@ int datapath_tap(struct datapath *path, const uint8_t *frame, size_t length, PyO
 
 static PyObject *datapath_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"tun", "observer", "coalescing", "tap", NULL};
-    PyObject *observer, *tap = Py_None;
+    static char *names[] = {"tun", "upcalls", "coalescing", "tap", NULL};
+    PyObject *upcalls, *tap = Py_None;
     int tun, coalescing;
 
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iOi|O", names, &tun, &observer, &coalescing,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iOi|O", names, &tun, &upcalls, &coalescing,
                                      &tap))
         return NULL;
     struct datapath *path = (struct datapath *)PyType_GenericAlloc(type, 0);
@@ -44,9 +44,9 @@ static PyObject *datapath_new(PyTypeObject *type, PyObject *args, PyObject *keyw
         return NULL;
     path->tun = tun;
     path->coalescing = coalescing;
-    path->observer = Py_NewRef(observer);
+    path->upcalls = Py_NewRef(upcalls);
     path->tap = tap == Py_None ? NULL : Py_NewRef(tap);
-    if (!(path->hops = PyDict_New()) || !(path->lanes = PyDict_New()))
+    if (!(path->hops = PyDict_New()) || !(path->queues = PyDict_New()))
         Py_CLEAR(path);
     return (PyObject *)path;
 }
@@ -57,8 +57,8 @@ static int datapath_traverse(PyObject *self, visitproc visit, void *arg)
     struct datapath *path = (struct datapath *)self;
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(path->hops);
-    Py_VISIT(path->lanes);
-    Py_VISIT(path->observer);
+    Py_VISIT(path->queues);
+    Py_VISIT(path->upcalls);
     Py_VISIT(path->tap);
     return 0;
 }
@@ -69,10 +69,10 @@ static void datapath_dealloc(PyObject *self)
     PyTypeObject *type = Py_TYPE(self);
     PyObject_GC_UnTrack(self);
     Py_XDECREF(path->hops);
-    Py_XDECREF(path->lanes);
-    Py_XDECREF(path->observer);
+    Py_XDECREF(path->queues);
+    Py_XDECREF(path->upcalls);
     Py_XDECREF(path->tap);
-    Py_XDECREF((PyObject *)path->held_up_by);
+    Py_XDECREF((PyObject *)path->blocked_on);
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
@@ -96,8 +96,8 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"hops", T_OBJECT, offsetof(struct datapath, hops), READONLY, NULL},
-    {"lanes", T_OBJECT, offsetof(struct datapath, lanes), READONLY, NULL},
-    {"held_up_by", T_OBJECT, offsetof(struct datapath, held_up_by), READONLY, NULL},
+    {"queues", T_OBJECT, offsetof(struct datapath, queues), READONLY, NULL},
+    {"blocked_on", T_OBJECT, offsetof(struct datapath, blocked_on), READONLY, NULL},
     {0},
 };
 

@@ -1,9 +1,9 @@
-/* A Datapath moves batches between one TUN queue and any number of lanes. It decides nothing:
- * Python fills its two dicts, and its observer is handed whatever needs a decision.
+/* A Datapath moves batches between a TUN device and any number of NetQueues. It decides nothing:
+ * Python fills its two dicts, and gets an upcall for whatever needs a decision.
  * The Python side of all this is described in ibpy/ipoib/_packet.pyi. */
 #pragma once
 
-#include "lane.h"
+#include "queue.h"
 
 #include "coalesce.h"
 #include "segment.h"
@@ -30,28 +30,28 @@ struct counters {
 #undef FIELD
 };
 
-enum { BATCH = 64, STAGE_SIZE = 3 * TUN_LONGEST_READ };
+enum { BATCH = 64, BACKLOG_SIZE = 3 * TUN_MAX_READ };
 
-/* Packets read from TUN and not yet sent. They wait here while a lane is full. */
-struct stage {
-    struct departure packets[BATCH];
+/* Packets read from TUN and not yet sent. They wait here while a queue is full. */
+struct backlog {
+    struct tx_packet packets[BATCH];
     size_t count;
     size_t next, next_segment;
     bool in_use;
-    uint8_t bytes[STAGE_SIZE];
+    uint8_t bytes[BACKLOG_SIZE];
 };
 
 struct datapath {
     PyObject_HEAD
     int tun;
     enum coalescing coalescing;
-    PyObject *hops;  /* {packed source and destination addresses: Hop} */
-    PyObject *lanes; /* {lane number: Lane} */
-    PyObject *observer;
-    PyObject *tap;           /* if set, it is called with every frame */
-    struct lane *held_up_by; /* the full lane that the stage waits for, or NULL */
+    PyObject *hops;   /* {packed source and destination addresses: Hop} */
+    PyObject *queues; /* {queue number: NetQueue} */
+    PyObject *upcalls;
+    PyObject *tap;            /* if set, it is called with every frame */
+    struct queue *blocked_on; /* the full queue that the backlog waits for, or NULL */
     struct counters counters;
-    struct stage stage;
+    struct backlog backlog;
 };
 
 extern PyType_Spec datapath_spec;
@@ -63,8 +63,8 @@ PyObject *datapath_complete(PyObject *self, PyObject *completions);
 
 /* These return -1 with an exception set if the Python that they call raises one. */
 
-/* Closes a lane and reports a completion's status or, with 0, takes the current exception. */
-int datapath_fail_lane(struct datapath *, struct lane *, int status);
+/* Closes a queue and reports a completion's status or, with 0, takes the current exception. */
+int datapath_fail_queue(struct datapath *, struct queue *, int status);
 
 /* `hop` is None for a frame that was received. */
 int datapath_tap(struct datapath *, const uint8_t *frame, size_t length, PyObject *hop);

@@ -34,47 +34,47 @@ static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *argument)
     return data ? PyLong_FromLong((uint16_t)~checksum_sum(data, length)) : NULL;
 }
 
-static PyObject *one_segment(const struct departure *packet, size_t index)
+static PyObject *one_segment(const struct tx_packet *packet, size_t index)
 {
-    uint8_t *buffer = PyMem_Malloc(packet->longest);
+    uint8_t *buffer = PyMem_Malloc(packet->segment_length);
     if (!buffer)
         return PyErr_NoMemory();
     PyObject *bytes =
-        PyBytes_FromStringAndSize((char *)buffer, departure_write(packet, index, buffer));
+        PyBytes_FromStringAndSize((char *)buffer, tx_packet_write(packet, index, buffer));
     PyMem_Free(buffer);
     return bytes;
 }
 
 static PyObject *segment(PyObject *Py_UNUSED(module), PyObject *argument)
 {
-    struct departure packet;
+    struct tx_packet packet;
     size_t length;
     const uint8_t *read = bytes_of(argument, &length);
     if (!read)
         return NULL;
 
-    size_t count = departure_parse(&packet, read, length) ? packet.segments : 0;
+    size_t count = tx_packet_parse(&packet, read, length) ? packet.segments : 0;
     PyObject *segments = PyList_New(0);
     for (size_t i = 0; segments && i < count; i++)
         append(&segments, one_segment(&packet, i));
     return segments;
 }
 
-static PyObject *one_write(const struct arrival *run)
+static PyObject *one_write(const struct rx_packet *run)
 {
-    struct delivery delivery;
-    delivery_prepare(&delivery, run);
+    struct tun_write tun_write;
+    tun_write_prepare(&tun_write, run);
     PyObject *bytes =
         PyBytes_FromStringAndSize(NULL, sizeof(struct offload_header) + run->run_length);
     char *out = bytes ? PyBytes_AsString(bytes) : NULL;
-    for (int i = 0; out && i < delivery.count; out += delivery.parts[i++].iov_len)
-        memcpy(out, delivery.parts[i].iov_base, delivery.parts[i].iov_len);
+    for (int i = 0; out && i < tun_write.count; out += tun_write.parts[i++].iov_len)
+        memcpy(out, tun_write.parts[i].iov_base, tun_write.parts[i].iov_len);
     return bytes;
 }
 
 static PyObject *coalesce_packets(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    struct arrival arrivals[4 * BATCH];
+    struct rx_packet parsed[4 * BATCH];
     PyObject *packets;
     size_t good = 0, length;
     int kinds;
@@ -87,14 +87,14 @@ static PyObject *coalesce_packets(PyObject *Py_UNUSED(module), PyObject *args)
         const uint8_t *ip = bytes_of(PyTuple_GetItem(packets, i), &length);
         if (!ip)
             return NULL;
-        good += arrival_parse(&arrivals[good], ip, length) == ARRIVAL_GOOD;
+        good += rx_packet_parse(&parsed[good], ip, length) == RX_GOOD;
     }
 
-    coalesce(arrivals, good, kinds);
+    coalesce(parsed, good, kinds);
     PyObject *writes = PyList_New(0);
     for (size_t i = 0; writes && i < good; i++)
-        if (arrivals[i].last)
-            append(&writes, one_write(&arrivals[i]));
+        if (parsed[i].last)
+            append(&writes, one_write(&parsed[i]));
     return writes;
 }
 
@@ -131,7 +131,7 @@ static int add_constants(PyObject *module)
 PyMODINIT_FUNC PyInit__packet(void)
 {
     PyObject *module = (ring = ring_api_import()) ? PyModule_Create(&definition) : NULL;
-    if (module && (add_constants(module) || !(lane_type = add_type(module, &lane_spec)) ||
+    if (module && (add_constants(module) || !(queue_type = add_type(module, &queue_spec)) ||
                    !(hop_type = add_type(module, &hop_spec)) || !add_type(module, &datapath_spec)))
         Py_CLEAR(module);
     return module;

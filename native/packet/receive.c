@@ -7,27 +7,27 @@
 #include <sched.h>
 #include <string.h>
 
-enum { FLOOD = 16 }; /* packets in one batch */
+enum { YIELD_THRESHOLD = 16 }; /* packets in one batch */
 
-/* Completions of one lane, in the order polled. */
+/* Completions of one queue, in the order polled. */
 struct batch {
-    struct lane *lane;
+    struct queue *queue;
     struct ring_receive receives[BATCH];
     struct iovec packets[BATCH];
     size_t receive_count, packet_count;
     size_t credits, credit_frames;
 };
 
-static bool is_own_multicast(const struct lane *lane, const struct ring_completion *done,
+static bool is_own_multicast(const struct queue *queue, const struct ring_completion *done,
                              const uint8_t *grh)
 {
     static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
 
-    if (done->src_qp != lane->qp_num || !(done->flags & RING_WC_GRH))
+    if (done->src_qp != queue->qp_num || !(done->flags & RING_WC_GRH))
         return false;
-    return !memcmp(grh + GRH_SOURCE_GID, lane->gid, sizeof lane->gid) ||
-           (!memcmp(lane->gid, ipv4_prefix, sizeof ipv4_prefix) &&
-            !memcmp(grh + GRH_SOURCE_IPV4, lane->gid + sizeof ipv4_prefix, 4));
+    return !memcmp(grh + GRH_SOURCE_GID, queue->gid, sizeof queue->gid) ||
+           (!memcmp(queue->gid, ipv4_prefix, sizeof ipv4_prefix) &&
+            !memcmp(grh + GRH_SOURCE_IPV4, queue->gid + sizeof ipv4_prefix, 4));
 }
 
 static bool is_neighbour_discovery(const uint8_t *ip, size_t length)
@@ -36,15 +36,15 @@ static bool is_neighbour_discovery(const uint8_t *ip, size_t length)
            (ip[IPV6_SIZE] == ND_NEIGHBOR_SOLICIT || ip[IPV6_SIZE] == ND_NEIGHBOR_ADVERT);
 }
 
-static int take_frame(struct datapath *path, struct batch *batch, const uint8_t *frame,
-                      size_t length)
+static int receive_frame(struct datapath *path, struct batch *batch, const uint8_t *frame,
+                         size_t length)
 {
     if (length < FRAME_HEADER_SIZE) {
         path->counters.drop_runt++;
         return 0;
     }
     uint16_t type = load16(frame);
-    if (type == FRAME_CREDIT && batch->lane->connected) {
+    if (type == FRAME_CREDIT && batch->queue->connected) {
         batch->credits += load16(frame + 2);
         batch->credit_frames++;
         return 0;
@@ -58,7 +58,7 @@ static int take_frame(struct datapath *path, struct batch *batch, const uint8_t 
     size_t ip_size = length - FRAME_HEADER_SIZE;
     if (type != FRAME_IPV4 && (type != FRAME_IPV6 || is_neighbour_discovery(ip, ip_size)))
         return discard_result(
-            PyObject_CallMethod(path->observer, "frame_received", "y#", frame, (Py_ssize_t)length));
+            PyObject_CallMethod(path->upcalls, "rx_control", "y#", frame, (Py_ssize_t)length));
     if (ip_size < IPV4_SIZE)
         path->counters.drop_runt++;
     else if (is_ipv4(ip) != (type == FRAME_IPV4))
@@ -68,105 +68,106 @@ static int take_frame(struct datapath *path, struct batch *batch, const uint8_t 
     return 0;
 }
 
-static int take_completion(struct datapath *path, struct batch *batch,
-                           const struct ring_completion *done)
+static int handle_completion(struct datapath *path, struct batch *batch,
+                             const struct ring_completion *done)
 {
-    struct lane *lane = batch->lane;
+    struct queue *queue = batch->queue;
     size_t slot = (uint32_t)done->wr_id, length = done->byte_len;
 
     if (done->status)
-        return datapath_fail_lane(path, lane, done->status);
-    if (!(done->flags & RING_WC_RECEIVE) || slot >= lane->send_slots + lane->receive_slots)
+        return datapath_fail_queue(path, queue, done->status);
+    if (!(done->flags & RING_WC_RECEIVE) || slot >= queue->send_slots + queue->receive_slots)
         return 0;
-    batch->receives[batch->receive_count++] = lane_receive(lane, slot);
+    batch->receives[batch->receive_count++] = queue_receive(queue, slot);
 
-    const uint8_t *buffer = lane_slot(lane, slot);
-    size_t skipped = lane->connected ? 0 : GRH_SIZE;
-    if (length < skipped || length > lane->slot_size) {
+    const uint8_t *buffer = queue_slot(queue, slot);
+    size_t skipped = queue->connected ? 0 : GRH_SIZE;
+    if (length < skipped || length > queue->slot_size) {
         path->counters.drop_bad_length++;
         return 0;
     }
-    if (!lane->connected && is_own_multicast(lane, done, buffer))
+    if (!queue->connected && is_own_multicast(queue, done, buffer))
         return 0;
-    return take_frame(path, batch, buffer + skipped, length - skipped);
+    return receive_frame(path, batch, buffer + skipped, length - skipped);
 }
 
-static void deliver(struct datapath *path, const struct batch *batch)
+static void write_to_tun(struct datapath *path, const struct batch *batch)
 {
-    size_t verdicts[ARRIVAL_BAD_CHECKSUM + 1] = {0}, writes = 0, refused = 0;
-    struct arrival arrivals[BATCH];
-    struct delivery delivery;
+    size_t counts[RX_BAD_CHECKSUM + 1] = {0}, writes = 0, refused = 0;
+    struct rx_packet parsed[BATCH];
+    struct tun_write tun_write;
 
     Py_BEGIN_ALLOW_THREADS
     for (const struct iovec *at = batch->packets; at < batch->packets + batch->packet_count; at++) {
-        struct arrival *next = &arrivals[verdicts[ARRIVAL_GOOD]];
-        verdicts[arrival_parse(next, at->iov_base, at->iov_len)]++;
+        struct rx_packet *next = &parsed[counts[RX_GOOD]];
+        counts[rx_packet_parse(next, at->iov_base, at->iov_len)]++;
     }
-    coalesce(arrivals, verdicts[ARRIVAL_GOOD], path->coalescing);
-    for (struct arrival *run = arrivals; run < arrivals + verdicts[ARRIVAL_GOOD]; run++) {
+    coalesce(parsed, counts[RX_GOOD], path->coalescing);
+    for (struct rx_packet *run = parsed; run < parsed + counts[RX_GOOD]; run++) {
         if (!run->last)
             continue;
-        delivery_prepare(&delivery, run);
-        if (writev(path->tun, delivery.parts, delivery.count) < 0)
+        tun_write_prepare(&tun_write, run);
+        if (writev(path->tun, tun_write.parts, tun_write.count) < 0)
             refused += run->run_packets; /* the interface is down, say */
         else
             writes++;
     }
-    /* A reader that shares our CPU must have its turn, or its socket overflows with packets that
-     * have already cost all their work. */
-    if (batch->packet_count >= FLOOD)
+    /* Let a reader on this CPU run, or its socket overflows and drops packets that we have
+     * already paid for. */
+    if (batch->packet_count >= YIELD_THRESHOLD)
         sched_yield();
     Py_END_ALLOW_THREADS
 
     path->counters.tun_writes += writes;
     path->counters.drop_refused_by_host += refused;
-    path->counters.drop_bad_header += verdicts[ARRIVAL_BAD_HEADER];
-    path->counters.drop_bad_length += verdicts[ARRIVAL_BAD_LENGTH];
-    path->counters.drop_bad_checksum += verdicts[ARRIVAL_BAD_CHECKSUM];
+    path->counters.drop_bad_header += counts[RX_BAD_HEADER];
+    path->counters.drop_bad_length += counts[RX_BAD_LENGTH];
+    path->counters.drop_bad_checksum += counts[RX_BAD_CHECKSUM];
 }
 
 /* Credits count, in both directions, only once the batch's receives are posted again. */
-static int settle_credits(struct datapath *path, const struct batch *batch)
+static int update_credits(struct datapath *path, const struct batch *batch)
 {
-    struct lane *lane = batch->lane;
+    struct queue *queue = batch->queue;
 
-    lane->credits += batch->credits;
-    lane->owed += batch->receive_count - batch->credit_frames;
-    if (lane_owes_credits(lane)) {
-        lane_lock(lane);
-        int result = lane_return_credits(lane);
-        lane_unlock(lane);
-        Py_ssize_t room = result < 0 ? -1 : ring->send_room(lane->qp);
+    queue->credits += batch->credits;
+    queue->credits_to_return += batch->receive_count - batch->credit_frames;
+    if (queue_credits_due(queue)) {
+        queue_lock(queue);
+        int result = queue_return_credits(queue);
+        queue_unlock(queue);
+        Py_ssize_t room = result < 0 ? -1 : ring->send_room(queue->qp);
         if (room < 0)
-            return datapath_fail_lane(path, lane, 0);
-        if (batch->receive_count && (size_t)room < lane->send_slots / 2 &&
-            discard_result(PyObject_CallMethod(path->observer, "sends_piling_up", NULL)) < 0)
+            return datapath_fail_queue(path, queue, 0);
+        if (batch->receive_count && (size_t)room < queue->send_slots / 2 &&
+            discard_result(PyObject_CallMethod(path->upcalls, "reap_sends", NULL)) < 0)
             return -1;
     }
-    if (lane->greeted || !batch->credit_frames)
+    if (queue->peer_ready || !batch->credit_frames)
         return 0;
-    lane->greeted = true;
-    return discard_result(PyObject_CallMethod(path->observer, "lane_greeted", "O", lane));
+    queue->peer_ready = true;
+    return discard_result(
+        PyObject_CallMethod(path->upcalls, "initial_credits_received", "O", queue));
 }
 
-static int handle(struct datapath *path, struct lane *lane, const struct ring_completion *done,
+static int handle(struct datapath *path, struct queue *queue, const struct ring_completion *done,
                   size_t count)
 {
     struct batch batch;
 
-    batch.lane = lane;
+    batch.queue = queue;
     batch.receive_count = batch.packet_count = batch.credits = batch.credit_frames = 0;
     for (size_t i = 0; i < count; i++)
-        if (take_completion(path, &batch, &done[i]) < 0)
+        if (handle_completion(path, &batch, &done[i]) < 0)
             return -1;
     if (batch.packet_count)
-        deliver(path, &batch);
-    if (lane->closed)
+        write_to_tun(path, &batch);
+    if (queue->closed)
         return 0;
     if (batch.receive_count &&
-        ring->post_receives(lane->qp, lane->region, batch.receives, batch.receive_count) < 0)
-        return datapath_fail_lane(path, lane, 0);
-    return lane->connected ? settle_credits(path, &batch) : 0;
+        ring->post_receives(queue->qp, queue->region, batch.receives, batch.receive_count) < 0)
+        return datapath_fail_queue(path, queue, 0);
+    return queue->connected ? update_credits(path, &batch) : 0;
 }
 
 PyObject *datapath_complete(PyObject *self, PyObject *completions)
@@ -192,12 +193,13 @@ PyObject *datapath_complete(PyObject *self, PyObject *completions)
         PyObject *key = PyLong_FromUnsignedLong(number);
         if (!key)
             return NULL;
-        PyObject *lane = Py_XNewRef(PyDict_GetItem(path->lanes, key)); /* none once it is closed */
+        PyObject *queue =
+            Py_XNewRef(PyDict_GetItem(path->queues, key)); /* none once it is closed */
         Py_DECREF(key);
-        int result = lane && Py_IS_TYPE(lane, lane_type)
-                         ? handle(path, (struct lane *)lane, done, count)
+        int result = queue && Py_IS_TYPE(queue, queue_type)
+                         ? handle(path, (struct queue *)queue, done, count)
                          : 0;
-        Py_XDECREF(lane);
+        Py_XDECREF(queue);
         if (result < 0)
             return NULL;
     }

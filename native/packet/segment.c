@@ -5,7 +5,7 @@
 #include "checksum.h"
 
 /* The size of the transport header, or 0 if it cannot be of the kind that TUN says. */
-static size_t transport_header_size(const struct departure *packet)
+static size_t transport_header_size(const struct tx_packet *packet)
 {
     const struct offload_header *offload = &packet->offload;
     int kind = offload->kind & ~OFFLOAD_ECN;
@@ -19,7 +19,7 @@ static size_t transport_header_size(const struct departure *packet)
     return size < TCP_SIZE ? 0 : size;
 }
 
-bool departure_parse(struct departure *packet, const uint8_t *read, size_t length)
+bool tx_packet_parse(struct tx_packet *packet, const uint8_t *read, size_t length)
 {
     struct offload_header *offload = &packet->offload;
 
@@ -27,9 +27,9 @@ bool departure_parse(struct departure *packet, const uint8_t *read, size_t lengt
         return false;
     memcpy(offload, read, sizeof *offload);
     packet->ip = read + sizeof *offload;
-    packet->length = packet->longest = length - sizeof *offload;
+    packet->length = packet->segment_length = length - sizeof *offload;
     packet->segments = 1;
-    if (!ip_header_fits(packet->ip, packet->length) || packet->length > IPV6_SIZE + IP_LONGEST)
+    if (!ip_header_fits(packet->ip, packet->length) || packet->length > IPV6_SIZE + IP_MAX_LENGTH)
         return false;
 
     if (!(offload->flags & OFFLOAD_NEEDS_CHECKSUM))
@@ -48,7 +48,7 @@ bool departure_parse(struct departure *packet, const uint8_t *read, size_t lengt
     size_t payload = packet->length - packet->headers_size;
     packet->segments = (payload + offload->segment_size - 1) / offload->segment_size;
     if (packet->segments > 1)
-        packet->longest = packet->headers_size + offload->segment_size;
+        packet->segment_length = packet->headers_size + offload->segment_size;
     return true;
 }
 
@@ -60,7 +60,7 @@ static void store_checksum(const struct offload_header *offload, uint8_t *ip, ui
     store16(ip + offload->checksum_start + offload->checksum_offset, checksum);
 }
 
-static size_t write_whole(const struct departure *packet, uint8_t *out)
+static size_t write_whole(const struct tx_packet *packet, uint8_t *out)
 {
     if (packet->offload.flags & OFFLOAD_NEEDS_CHECKSUM) {
         size_t start = packet->offload.checksum_start;
@@ -73,7 +73,7 @@ static size_t write_whole(const struct departure *packet, uint8_t *out)
     return packet->length;
 }
 
-size_t departure_write(const struct departure *packet, size_t segment, uint8_t *out)
+size_t tx_packet_write(const struct tx_packet *packet, size_t segment, uint8_t *out)
 {
     const struct offload_header *offload = &packet->offload;
 
@@ -83,7 +83,7 @@ size_t departure_write(const struct departure *packet, size_t segment, uint8_t *
     bool last = segment + 1 == packet->segments;
     size_t headers = packet->headers_size, start = offload->checksum_start;
     size_t skipped = segment * offload->segment_size;
-    size_t length = last ? packet->length - skipped : packet->longest;
+    size_t length = last ? packet->length - skipped : packet->segment_length;
     uint8_t *transport = out + start;
 
     memcpy(out, packet->ip, headers);
@@ -97,7 +97,7 @@ size_t departure_write(const struct departure *packet, size_t segment, uint8_t *
         transport[TCP_FLAGS] &= ~((segment ? TCP_CWR : 0) | (last ? 0 : TCP_FIN | TCP_PSH));
     }
 
-    /* The checksum field holds the pseudo-header of the uncut packet: swap its length for ours. */
+    /* The checksum field holds the pseudo-header of the whole packet: swap its length for ours. */
     uint64_t sum = (uint16_t)~checksum_fold(packet->length - start) + (length - start);
     sum += checksum_sum(transport, headers - start);
     sum += checksum_copy(out + headers, packet->ip + headers + skipped, length - headers);

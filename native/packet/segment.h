@@ -1,22 +1,22 @@
-/* Cuts what TUN hands over into the packets that go on the wire, and finishes their checksums. */
+/* Segments what TUN hands over, as GSO does, and finishes the checksums. */
 #pragma once
 
 #include "wire.h"
 
-enum { TUN_LONGEST_READ = sizeof(struct offload_header) + IPV6_SIZE + IP_LONGEST };
+enum { TUN_MAX_READ = sizeof(struct offload_header) + IPV6_SIZE + IP_MAX_LENGTH };
 
 /* One read from TUN. It points into the buffer that was read. */
-struct departure {
+struct tx_packet {
     struct offload_header offload;
     const uint8_t *ip;
     size_t length;
     size_t headers_size; /* repeated in every segment */
     size_t segments;
-    size_t longest; /* the first segment's length */
+    size_t segment_length; /* of the first segment, which is the longest */
 };
 
 /* False if the offload header and the packet do not agree. */
-bool departure_parse(struct departure *, const uint8_t *read, size_t length);
+bool tx_packet_parse(struct tx_packet *, const uint8_t *read, size_t length);
 
-/* Writes one segment, a whole IP packet of at most `longest` bytes, and returns its length. */
-size_t departure_write(const struct departure *, size_t segment, uint8_t *out);
+/* Writes one segment as an IP packet, and returns its length: at most `segment_length`. */
+size_t tx_packet_write(const struct tx_packet *, size_t segment, uint8_t *out);

@@ -1,4 +1,4 @@
-/* From TUN to the wire: read a batch, look up each packet's hop, cut the packets into a lane's
+/* From TUN to the wire: read a batch, look up each packet's hop, segment the packets into a queue's
  * send slots, post. The GIL is released for the reads, for long copies and in the post. */
 #include "datapath.h"
 
@@ -9,44 +9,44 @@
 
 enum transmit { FAILED = -1, IDLE, MORE, FULL }; /* as ibpy.completion.Transmit */
 
-enum { DHCP_SERVER_PORT = 67, DHCPV6_SERVER_PORT = 547, WORTH_RELEASING_THE_GIL = 16 << 10 };
+enum { DHCP_SERVER_PORT = 67, DHCPV6_SERVER_PORT = 547, MAX_BYTES_WITH_GIL = 16 << 10 };
 
-/* Frames for one lane, planned with the GIL and the lane's lock held, and written without the GIL.
- * Each holds a reference to its hop. */
+/* Frames for one queue, planned with the GIL and the queue's lock held, and written without the
+ * GIL. Each holds a reference to its hop. */
 struct burst {
-    struct lane *lane;
+    struct queue *queue;
     size_t room, count, bytes;
     struct {
-        const struct departure *packet;
+        const struct tx_packet *packet;
         size_t segment;
         struct hop *hop;
     } frames[BATCH];
 };
 
-/* Takes the lane's lock. A lane that has failed has no room. */
-static int burst_begin(struct datapath *path, struct burst *burst, struct lane *lane)
+/* Takes the queue's lock. A queue that has failed has no room. */
+static int burst_begin(struct datapath *path, struct burst *burst, struct queue *queue)
 {
-    lane_lock(lane);
-    Py_ssize_t room = lane->closed ? 0 : lane_room(lane);
-    burst->lane = lane;
+    queue_lock(queue);
+    Py_ssize_t room = queue->closed ? 0 : queue_room(queue);
+    burst->queue = queue;
     burst->room = room < 0 ? 0 : Py_MIN(room, BATCH);
     burst->count = burst->bytes = 0;
-    if (room < 0 && datapath_fail_lane(path, lane, 0) < 0) {
-        lane_unlock(lane);
+    if (room < 0 && datapath_fail_queue(path, queue, 0) < 0) {
+        queue_unlock(queue);
         return -1;
     }
     return 0;
 }
 
 /* Adds segments from `*segment` on while there is room, and says whether the packet is finished. */
-static bool burst_add(struct burst *burst, const struct departure *packet, size_t *segment,
+static bool burst_add(struct burst *burst, const struct tx_packet *packet, size_t *segment,
                       struct hop *hop)
 {
     for (; *segment < packet->segments && burst->count < burst->room; ++*segment) {
         burst->frames[burst->count].packet = packet;
         burst->frames[burst->count].segment = *segment;
         burst->frames[burst->count++].hop = (struct hop *)Py_NewRef((PyObject *)hop);
-        burst->bytes += packet->longest;
+        burst->bytes += packet->segment_length;
         hop->packets++;
     }
     return *segment == packet->segments;
@@ -54,18 +54,18 @@ static bool burst_add(struct burst *burst, const struct departure *packet, size_
 
 static uint8_t *burst_slot(const struct burst *burst, size_t index)
 {
-    return lane_slot(burst->lane, (burst->lane->sent + index) % burst->lane->send_slots);
+    return queue_slot(burst->queue, (burst->queue->sent + index) % burst->queue->send_slots);
 }
 
 static void burst_write(const struct burst *burst, struct ring_send *sends)
 {
-    PyThreadState *thread = burst->bytes >= WORTH_RELEASING_THE_GIL ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = burst->bytes >= MAX_BYTES_WITH_GIL ? PyEval_SaveThread() : NULL;
     for (size_t i = 0; i < burst->count; i++) {
-        const struct departure *packet = burst->frames[i].packet;
+        const struct tx_packet *packet = burst->frames[i].packet;
         uint8_t *frame = burst_slot(burst, i);
         store32(frame, (uint32_t)(is_ipv4(packet->ip) ? FRAME_IPV4 : FRAME_IPV6) << 16);
         size_t length =
-            departure_write(packet, burst->frames[i].segment, frame + FRAME_HEADER_SIZE);
+            tx_packet_write(packet, burst->frames[i].segment, frame + FRAME_HEADER_SIZE);
         sends[i] = (struct ring_send){.spans[0].length = FRAME_HEADER_SIZE + length};
     }
     if (thread)
@@ -86,26 +86,26 @@ static int burst_end(struct datapath *path, struct burst *burst, struct ring_sen
         result =
             datapath_tap(path, burst_slot(burst, i), sends[i].spans[0].length, (PyObject *)hop);
     }
-    if (result == 0 && lane_post(burst->lane, sends, burst->count, chain) < 0) {
+    if (result == 0 && queue_post(burst->queue, sends, burst->count, chain) < 0) {
         path->counters.drop_send_failed += burst->count;
-        result = datapath_fail_lane(path, burst->lane, 0);
+        result = datapath_fail_queue(path, burst->queue, 0);
     } else if (result == 0) {
         path->counters.tx_packets += burst->count;
         path->counters.tx_bytes += bytes;
     }
-    lane_unlock(burst->lane);
+    queue_unlock(burst->queue);
     for (size_t i = 0; i < burst->count; i++)
         Py_DECREF(burst->frames[i].hop);
     return result;
 }
 
-static void count_unsent(struct datapath *path, const struct lane *lane, size_t frames)
+static void count_unsent(struct datapath *path, const struct queue *queue, size_t frames)
 {
-    *(lane->closed ? &path->counters.drop_send_failed : &path->counters.drop_send_queue_full) +=
+    *(queue->closed ? &path->counters.drop_send_failed : &path->counters.drop_send_queue_full) +=
         frames;
 }
 
-static bool is_udp_to(const struct departure *packet, uint16_t port)
+static bool is_udp_to(const struct tx_packet *packet, uint16_t port)
 {
     size_t header = ip_header_size(packet->ip);
     return ip_protocol(packet->ip) == IPPROTO_UDP && packet->length >= header + UDP_SIZE &&
@@ -113,7 +113,7 @@ static bool is_udp_to(const struct departure *packet, uint16_t port)
 }
 
 /* Python follows the host's multicast reports, and warns of DHCP. */
-static bool concerns_python(const struct departure *packet)
+static bool needs_upcall(const struct tx_packet *packet)
 {
     const uint8_t *ip = packet->ip;
 
@@ -126,14 +126,14 @@ static bool concerns_python(const struct departure *packet)
 }
 
 /* A borrowed hop that can take the packet, or NULL if Python must look at it. */
-static struct hop *find_hop(struct datapath *path, const struct departure *packet)
+static struct hop *find_hop(struct datapath *path, const struct tx_packet *packet)
 {
-    if (concerns_python(packet))
+    if (needs_upcall(packet))
         return NULL;
     PyObject *addresses = PyBytes_FromStringAndSize((const char *)ip_source(packet->ip),
                                                     2 * ip_address_size(packet->ip));
     if (!addresses) {
-        PyErr_Clear(); /* Python's turn will fail in the same way, and raise */
+        PyErr_Clear(); /* the upcall will fail in the same way, and raise */
         return NULL;
     }
     PyObject *found = PyDict_GetItem(path->hops, addresses);
@@ -141,38 +141,39 @@ static struct hop *find_hop(struct datapath *path, const struct departure *packe
     if (!found || !Py_IS_TYPE(found, hop_type))
         return NULL;
     struct hop *hop = (struct hop *)found;
-    return hop->closed || hop->lane->closed || packet->longest > (size_t)hop->mtu ? NULL : hop;
+    return hop->closed || hop->queue->closed || packet->segment_length > (size_t)hop->mtu ? NULL
+                                                                                          : hop;
 }
 
-static void stage_advance(struct stage *stage)
+static void backlog_advance(struct backlog *backlog)
 {
-    stage->next++;
-    stage->next_segment = 0;
+    backlog->next++;
+    backlog->next_segment = 0;
 }
 
-/* Returns MORE if the stage filled up before TUN ran dry. */
-static enum transmit stage_fill(struct datapath *path)
+/* Returns MORE if the backlog filled up before TUN was empty. */
+static enum transmit backlog_fill(struct datapath *path)
 {
-    struct stage *stage = &path->stage;
+    struct backlog *backlog = &path->backlog;
     size_t used = 0, reads = 0, good = 0;
     int error = 0;
 
     Py_BEGIN_ALLOW_THREADS
-    for (; reads < BATCH && STAGE_SIZE - used >= TUN_LONGEST_READ; reads++) {
-        ssize_t length = read(path->tun, stage->bytes + used, TUN_LONGEST_READ);
+    for (; reads < BATCH && BACKLOG_SIZE - used >= TUN_MAX_READ; reads++) {
+        ssize_t length = read(path->tun, backlog->bytes + used, TUN_MAX_READ);
         if (length < 0) {
             error = errno;
             break;
         }
-        if (departure_parse(&stage->packets[good], stage->bytes + used, length)) {
+        if (tx_packet_parse(&backlog->packets[good], backlog->bytes + used, length)) {
             good++;
             used += length;
         }
     }
     Py_END_ALLOW_THREADS
 
-    stage->count = good;
-    stage->next = stage->next_segment = 0;
+    backlog->count = good;
+    backlog->next = backlog->next_segment = 0;
     path->counters.tun_reads += reads;
     path->counters.drop_bad_offload += reads - good;
     if (error && error != EAGAIN && error != EINTR) {
@@ -183,66 +184,66 @@ static enum transmit stage_fill(struct datapath *path)
     return error ? IDLE : MORE;
 }
 
-/* Sends the staged packets, from the next one on, for as long as their hops are on `lane`. */
-static enum transmit stage_send(struct datapath *path, struct lane *lane, size_t chain)
+/* Sends packets of the backlog, from the next one on, for as long as their hops are on `queue`. */
+static enum transmit backlog_send(struct datapath *path, struct queue *queue, size_t chain)
 {
-    struct stage *stage = &path->stage;
+    struct backlog *backlog = &path->backlog;
     struct ring_send sends[BATCH];
     struct burst burst;
 
-    if (burst_begin(path, &burst, lane) < 0)
+    if (burst_begin(path, &burst, queue) < 0)
         return FAILED;
-    while (stage->next < stage->count && burst.count < burst.room) {
-        const struct departure *packet = &stage->packets[stage->next];
+    while (backlog->next < backlog->count && burst.count < burst.room) {
+        const struct tx_packet *packet = &backlog->packets[backlog->next];
         struct hop *hop = find_hop(path, packet);
-        if (!hop || hop->lane != lane)
+        if (!hop || hop->queue != queue)
             break;
-        if (burst_add(&burst, packet, &stage->next_segment, hop))
-            stage_advance(stage);
+        if (burst_add(&burst, packet, &backlog->next_segment, hop))
+            backlog_advance(backlog);
     }
     burst_write(&burst, sends);
     if (burst_end(path, &burst, sends, chain) < 0)
         return FAILED;
 
     if (burst.room) {
-        lane->lossy = false;
-    } else if (lane->lossy || lane->closed) {
-        count_unsent(path, lane, stage->packets[stage->next].segments - stage->next_segment);
-        stage_advance(stage);
+        queue->drop_when_full = false;
+    } else if (queue->drop_when_full || queue->closed) {
+        count_unsent(path, queue, backlog->packets[backlog->next].segments - backlog->next_segment);
+        backlog_advance(backlog);
     } else {
-        path->held_up_by = (struct lane *)Py_NewRef((PyObject *)lane);
+        path->blocked_on = (struct queue *)Py_NewRef((PyObject *)queue);
         return FULL;
     }
     return MORE;
 }
 
-static enum transmit stage_hand_up(struct datapath *path)
+static enum transmit backlog_upcall(struct datapath *path)
 {
-    const struct departure *packet = &path->stage.packets[path->stage.next];
+    const struct tx_packet *packet = &path->backlog.packets[path->backlog.next];
     size_t header = sizeof packet->offload;
 
-    if (path->stage.next_segment) { /* its hop went away half way through */
-        path->counters.drop_send_failed += packet->segments - path->stage.next_segment;
-        stage_advance(&path->stage);
+    if (path->backlog.next_segment) { /* its hop went away half way through */
+        path->counters.drop_send_failed += packet->segments - path->backlog.next_segment;
+        backlog_advance(&path->backlog);
         return MORE;
     }
-    stage_advance(&path->stage);
-    PyObject *result =
-        PyObject_CallMethod(path->observer, "packet_unsent", "y#n", packet->ip - header,
-                            (Py_ssize_t)(header + packet->length), (Py_ssize_t)packet->longest);
+    backlog_advance(&path->backlog);
+    PyObject *result = PyObject_CallMethod(path->upcalls, "tx_miss", "y#n", packet->ip - header,
+                                           (Py_ssize_t)(header + packet->length),
+                                           (Py_ssize_t)packet->segment_length);
     return discard_result(result) < 0 ? FAILED : MORE;
 }
 
 static enum transmit transmit(struct datapath *path, size_t chain)
 {
-    struct stage *stage = &path->stage;
-    enum transmit tun = stage->next < stage->count ? MORE : stage_fill(path);
+    struct backlog *backlog = &path->backlog;
+    enum transmit tun = backlog->next < backlog->count ? MORE : backlog_fill(path);
 
-    Py_CLEAR(path->held_up_by);
-    while (tun != FAILED && stage->next < stage->count) {
-        struct hop *hop = find_hop(path, &stage->packets[stage->next]);
+    Py_CLEAR(path->blocked_on);
+    while (tun != FAILED && backlog->next < backlog->count) {
+        struct hop *hop = find_hop(path, &backlog->packets[backlog->next]);
         Py_XINCREF((PyObject *)hop);
-        enum transmit step = hop ? stage_send(path, hop->lane, chain) : stage_hand_up(path);
+        enum transmit step = hop ? backlog_send(path, hop->queue, chain) : backlog_upcall(path);
         Py_XDECREF((PyObject *)hop);
         if (step != MORE)
             return step;
@@ -257,11 +258,11 @@ PyObject *datapath_transmit(PyObject *self, PyObject *argument)
 
     if (chain < 1)
         return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "chain must be positive");
-    if (path->stage.in_use)
+    if (path->backlog.in_use)
         return PyErr_Format(PyExc_RuntimeError, "only one thread at a time may transmit");
-    path->stage.in_use = true;
+    path->backlog.in_use = true;
     enum transmit result = transmit(path, chain);
-    path->stage.in_use = false;
+    path->backlog.in_use = false;
     return result == FAILED ? NULL : PyLong_FromLong(result);
 }
 
@@ -269,7 +270,7 @@ PyObject *datapath_send(PyObject *self, PyObject *args)
 {
     struct datapath *path = (struct datapath *)self;
     struct ring_send sends[BATCH];
-    struct departure packet;
+    struct tx_packet packet;
     struct burst burst;
     struct hop *hop;
     PyObject *read;
@@ -277,18 +278,18 @@ PyObject *datapath_send(PyObject *self, PyObject *args)
 
     if (!PyArg_ParseTuple(args, "O!S", hop_type, &hop, &read))
         return NULL;
-    if (!departure_parse(&packet, (uint8_t *)PyBytes_AsString(read), PyBytes_Size(read)) ||
-        packet.longest > (size_t)hop->mtu)
+    if (!tx_packet_parse(&packet, (uint8_t *)PyBytes_AsString(read), PyBytes_Size(read)) ||
+        packet.segment_length > (size_t)hop->mtu)
         return PyErr_Format(PyExc_ValueError, "the packet is malformed or too long for its hop");
     do {
-        if (burst_begin(path, &burst, hop->lane) < 0)
+        if (burst_begin(path, &burst, hop->queue) < 0)
             return NULL;
         burst_add(&burst, &packet, &segment, hop);
         burst_write(&burst, sends);
         if (burst_end(path, &burst, sends, BATCH) < 0)
             return NULL;
     } while (burst.count && segment < packet.segments);
-    count_unsent(path, hop->lane, packet.segments - segment);
+    count_unsent(path, hop->queue, packet.segments - segment);
     return Py_NewRef(Py_None);
 }
 
@@ -304,13 +305,13 @@ PyObject *datapath_send_frame(PyObject *self, PyObject *args)
     Py_ssize_t length = PyBytes_Size(frame);
     if (length > FRAME_HEADER_SIZE + hop->mtu)
         return PyErr_Format(PyExc_ValueError, "the frame is too long for its hop");
-    if (burst_begin(path, &burst, hop->lane) < 0)
+    if (burst_begin(path, &burst, hop->queue) < 0)
         return NULL;
     if (burst.room) {
         memcpy(burst_slot(&burst, 0), PyBytes_AsString(frame), length);
         burst.frames[burst.count++].hop = (struct hop *)Py_NewRef((PyObject *)hop);
     } else {
-        count_unsent(path, hop->lane, 1);
+        count_unsent(path, hop->queue, 1);
     }
     struct ring_send send = {.spans[0].length = length};
     return burst_end(path, &burst, &send, 1) < 0 ? NULL : Py_NewRef(Py_None);

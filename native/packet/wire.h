@@ -15,7 +15,7 @@ enum {
     FRAME_IPV4 = 0x0800,
     FRAME_IPV6 = 0x86dd,
 
-    IP_LONGEST = 65535,
+    IP_MAX_LENGTH = 65535,
 
     IPV4_SIZE = 20,
     IPV4_LENGTH = 2,
@@ -34,9 +34,9 @@ enum {
     PORTS_SIZE = 4,
 
     TCP_SIZE = 20,
-    TCP_LONGEST_HEADER = 60,
+    TCP_MAX_HEADER = 60,
     TCP_SEQUENCE = 4,
-    TCP_ACKNOWLEDGED = 8,
+    TCP_ACK_NUMBER = 8,
     TCP_DATA_OFFSET = 12,
     TCP_FLAGS = 13,
     TCP_WINDOW = 14,

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { FEW = 64 };
+enum { STACK_REQUESTS = 64 };
 
 static void *expect(PyObject *object, PyTypeObject *type)
 {
@@ -64,7 +64,8 @@ static int post_chain(void *queue, PyObject *memory, const struct ring_send *sen
     Region *region = queue ? expect(memory, ring.Region) : NULL;
     if (!region || require_open(queue) || check_region(queue, region, !sends))
         return -1;
-    Request few[FEW], *requests = count <= FEW ? few : malloc(count * sizeof *requests);
+    Request on_stack[STACK_REQUESTS],
+        *requests = count <= STACK_REQUESTS ? on_stack : malloc(count * sizeof *requests);
     if (!requests)
         return PyErr_NoMemory(), -1;
     int failed = 0;
@@ -72,9 +73,9 @@ static int post_chain(void *queue, PyObject *memory, const struct ring_send *sen
         failed = sends ? fill_send(queue, region, &sends[i], &requests[i])
                        : fill_receive(region, &receives[i], &requests[i]);
     if (count && !failed)
-        failed = sends ? post_sends(queue, requests, count, longest_of(requests, count))
+        failed = sends ? post_sends(queue, requests, count, max_request_length(requests, count))
                        : post_receives(queue, requests, count);
-    if (requests != few)
+    if (requests != on_stack)
         free(requests);
     return failed ? -1 : 0;
 }
@@ -101,11 +102,11 @@ static Py_ssize_t api_send_room(PyObject *object)
     return (Py_ssize_t)send_room(qp);
 }
 
-static Py_ssize_t api_poll(PyObject *object, struct ring_completion *out, size_t most)
+static Py_ssize_t api_poll(PyObject *object, struct ring_completion *out, size_t max)
 {
     CompletionQueue *cq = expect(object, ring.CompletionQueue);
-    Py_ssize_t count = cq ? cq_take(cq, out, most) : -1;
-    settle();
+    Py_ssize_t count = cq ? cq_take(cq, out, max) : -1;
+    run_deferred();
     return count;
 }
 

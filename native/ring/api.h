@@ -1,4 +1,4 @@
-/* The ring as other extensions see it: batches, with every check and the same books as a post
+/* The ring as other extensions see it: batches, with every check and the same tracking as a post
  * from Python. Call these with the GIL held; the posts release it around the device. */
 #pragma once
 
@@ -59,8 +59,8 @@ struct ring_api {
     int (*post_receives)(PyObject *queue, PyObject *region, const struct ring_receive *,
                          size_t count);
 
-    /* Takes up to `most` completions from a CQ and returns how many. */
-    Py_ssize_t (*poll)(PyObject *cq, struct ring_completion *, size_t most);
+    /* Takes up to `max` completions from a CQ and returns how many. */
+    Py_ssize_t (*poll)(PyObject *cq, struct ring_completion *, size_t max);
 
     /* The contents of an ibpy.Completions, valid until it is next polled into. */
     const struct ring_completion *(*completions)(PyObject *completions, size_t *count);

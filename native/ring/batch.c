@@ -6,7 +6,7 @@ typedef struct {
     Receiver *queue;
     Request *requests;
     size_t count;
-    uint64_t longest;
+    uint64_t max_length;
     bool receives;
 } Batch;
 
@@ -46,7 +46,7 @@ PyObject *batch_new(PyObject *Py_UNUSED(module), PyObject *args)
     if (failed)
         Py_CLEAR(self);
     else
-        self->longest = longest_of(self->requests, self->count);
+        self->max_length = max_request_length(self->requests, self->count);
     return (PyObject *)self;
 }
 
@@ -55,7 +55,7 @@ static PyObject *batch_post(Batch *self, PyObject *Py_UNUSED(unused))
     int failed = !self->count     ? require_open(&self->queue->base)
                  : self->receives ? post_receives(self->queue, self->requests, self->count)
                                   : post_sends((QueuePair *)self->queue, self->requests,
-                                               self->count, self->longest);
+                                               self->count, self->max_length);
     return failed ? NULL : Py_NewRef(Py_None);
 }
 

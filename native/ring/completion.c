@@ -3,7 +3,7 @@
 
 #include <structmember.h>
 
-enum { MOST_COMPLETIONS = 1 << 24 };
+enum { MAX_COMPLETIONS = 1 << 24 };
 
 typedef struct {
     PyObject_HEAD
@@ -117,9 +117,9 @@ static PyObject *completions_new(PyTypeObject *type, PyObject *args, PyObject *k
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "n:Completions", (char *[]){"capacity", NULL},
                                      &capacity))
         return NULL;
-    if (capacity < 1 || capacity > MOST_COMPLETIONS)
+    if (capacity < 1 || capacity > MAX_COMPLETIONS)
         return PyErr_Format(ring.InvalidArgument, "capacity must be from 1 to %d, not %zd",
-                            MOST_COMPLETIONS, capacity);
+                            MAX_COMPLETIONS, capacity);
     Completions *self = (Completions *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;

@@ -14,7 +14,7 @@ typedef struct {
     uint64_t timestamps[CHUNK];
 } Chunk;
 
-static inline size_t smaller(size_t a, size_t b)
+static inline size_t min_size(size_t a, size_t b)
 {
     return a < b ? a : b;
 }
@@ -38,34 +38,34 @@ static void read_extended(struct ibv_cq_ex *cq, struct ibv_wc *wc, uint64_t *tim
         wc->imm_data = ibv_wc_read_imm_data(cq);
 }
 
-static int poll_extended(struct ibv_cq_ex *cq, Chunk *chunk, int most)
+static int poll_extended(struct ibv_cq_ex *cq, Chunk *chunk, int max)
 {
     int code = ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}), count = 0;
     if (code)
         return code == ENOENT ? 0 : -code;
     do {
         read_extended(cq, &chunk->wcs[count], &chunk->timestamps[count]);
-    } while (++count < most && ibv_next_poll(cq) == 0);
+    } while (++count < max && ibv_next_poll(cq) == 0);
     ibv_end_poll(cq);
     return count;
 }
 
-static inline int poll_device(CompletionQueue *cq, Chunk *chunk, size_t most)
+static inline int poll_device(CompletionQueue *cq, Chunk *chunk, size_t max)
 {
     if (!LIKELY(!cq->broken))
         return -EIO;
-    int count = cq->timestamped ? poll_extended(cq->base.handle, chunk, (int)most)
-                                : ibv_poll_cq(cq->base.handle, (int)most, chunk->wcs);
+    int count = cq->timestamped ? poll_extended(cq->base.handle, chunk, (int)max)
+                                : ibv_poll_cq(cq->base.handle, (int)max, chunk->wcs);
     if (count < 0)
         cq->broken = true;
     return count;
 }
 
-static inline size_t book(CompletionQueue *cq, const Chunk *chunk, int count,
-                          struct ring_completion *out, WorkQueue **queues)
+static inline size_t retire_chunk(CompletionQueue *cq, const Chunk *chunk, int count,
+                                  struct ring_completion *out, WorkQueue **queues)
 {
     const uint64_t *timestamps = cq->timestamped ? chunk->timestamps : NULL;
-    return count > 0 ? book_completions(chunk->wcs, timestamps, (size_t)count, out, queues) : 0;
+    return count > 0 ? retire_completions(chunk->wcs, timestamps, (size_t)count, out, queues) : 0;
 }
 
 static int raise_broken(CompletionQueue *cq)
@@ -82,7 +82,7 @@ int raise_cq_full(CompletionQueue *cq, size_t wanted)
     return -1;
 }
 
-static inline Unpolled *backlog_at(const CompletionQueue *cq, size_t n)
+static inline BacklogEntry *backlog_at(const CompletionQueue *cq, size_t n)
 {
     return &cq->backlog.entries[(cq->backlog.first + n) % cq->size];
 }
@@ -92,9 +92,9 @@ static void backlog_add(CompletionQueue *cq, const Chunk *chunk, int count)
 {
     struct ring_completion entries[CHUNK];
     WorkQueue *queues[CHUNK];
-    size_t seen = book(cq, chunk, count, entries, queues);
+    size_t seen = retire_chunk(cq, chunk, count, entries, queues);
     for (size_t i = 0; i < seen; i++) {
-        *backlog_at(cq, cq->backlog.count++) = (Unpolled){entries[i], queues[i]};
+        *backlog_at(cq, cq->backlog.count++) = (BacklogEntry){entries[i], queues[i]};
         queues[i]->unpolled++;
     }
 }
@@ -108,90 +108,90 @@ void cq_flush_queue(CompletionQueue *cq, WorkQueue *queue, uint32_t qp_num)
     }
 }
 
-static void part_from_queue(Unpolled *entry)
+static void detach_from_queue(BacklogEntry *entry)
 {
     if (entry->queue)
         entry->queue->unpolled--;
     entry->queue = NULL;
 }
 
-void cq_forget_queue(CompletionQueue *cq, WorkQueue *queue)
+void cq_detach_queue(CompletionQueue *cq, WorkQueue *queue)
 {
     for (size_t i = 0; queue->unpolled && i < cq->backlog.count; i++)
         if (backlog_at(cq, i)->queue == queue)
-            part_from_queue(backlog_at(cq, i));
+            detach_from_queue(backlog_at(cq, i));
 }
 
-static size_t backlog_take(CompletionQueue *cq, struct ring_completion *out, size_t most)
+static size_t backlog_take(CompletionQueue *cq, struct ring_completion *out, size_t max)
 {
-    size_t count = smaller(most, cq->backlog.count);
+    size_t count = min_size(max, cq->backlog.count);
     for (size_t i = 0; i < count; i++) {
         out[i] = backlog_at(cq, i)->completion;
-        part_from_queue(backlog_at(cq, i));
+        detach_from_queue(backlog_at(cq, i));
     }
     cq->backlog.count -= count;
     cq->backlog.first = cq->backlog.count ? cq->backlog.first + count : 0;
     return count;
 }
 
-/* The caller settles. A closed CQ may still be drained, by the QP that holds it. */
+/* The caller must run_deferred(). A closed CQ may still be drained, by the QP that holds it. */
 int cq_fill_backlog(CompletionQueue *cq, size_t wanted)
 {
     Chunk chunk;
     int count = 0;
     hold(&cq->base);
-    bool locked = gate_enter(&cq->gate, false);
+    bool locked = lazy_lock(&cq->lock, false);
     while (cq->backlog.count < wanted) {
-        size_t most = smaller(CHUNK, wanted - cq->backlog.count);
-        count = poll_device(cq, &chunk, most);
+        size_t max = min_size(CHUNK, wanted - cq->backlog.count);
+        count = poll_device(cq, &chunk, max);
         backlog_add(cq, &chunk, count);
-        if (count < (int)most)
+        if (count < (int)max)
             break;
     }
-    gate_leave(&cq->gate, locked);
-    let_go(&cq->base);
+    lazy_unlock(&cq->lock, locked);
+    release(&cq->base);
     return count < 0 ? raise_broken(cq) : 0;
 }
 
-/* The caller settles, once it has made sure that `out` will not be overwritten unread. */
-Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t most)
+/* The caller must run_deferred(), but only after reading `out`: a finalizer could poll into it. */
+Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t max)
 {
     Chunk chunk;
     int count = 0;
     if (require_open(&cq->base))
         return -1;
-    bool locked = cq->backlog.count < most && gate_enter(&cq->gate, false);
+    bool locked = cq->backlog.count < max && lazy_lock(&cq->lock, false);
     bool open = is_open(&cq->base);
-    size_t taken = open && cq->backlog.count ? backlog_take(cq, out, most) : 0;
-    while (open && taken < most) {
-        size_t wanted = smaller(CHUNK, most - taken);
+    size_t taken = open && cq->backlog.count ? backlog_take(cq, out, max) : 0;
+    while (open && taken < max) {
+        size_t wanted = min_size(CHUNK, max - taken);
         count = poll_device(cq, &chunk, wanted);
-        taken += book(cq, &chunk, count, out + taken, NULL);
+        taken += retire_chunk(cq, &chunk, count, out + taken, NULL);
         if (count < (int)wanted)
             break;
     }
-    gate_leave(&cq->gate, locked);
+    lazy_unlock(&cq->lock, locked);
     if (!open)
         return raise_closed(&cq->base);
     return count < 0 && !taken ? raise_broken(cq) : (Py_ssize_t)taken;
 }
 
-static PyObject *take_list(CompletionQueue *self, size_t most)
+static PyObject *take_list(CompletionQueue *self, size_t max)
 {
-    struct ring_completion few[CHUNK], *entries = few;
-    most = smaller(most, self->size);
-    if (most > CHUNK && !(entries = malloc(most * sizeof *entries)))
+    struct ring_completion on_stack[CHUNK], *entries = on_stack;
+    max = min_size(max, self->size);
+    if (max > CHUNK && !(entries = malloc(max * sizeof *entries)))
         return PyErr_NoMemory();
-    Py_ssize_t count = cq_take(self, entries, most);
+    Py_ssize_t count = cq_take(self, entries, max);
     PyObject *list = count < 0 ? NULL : PyList_New(count);
     for (Py_ssize_t i = 0; list && i < count; i++) {
         PyObject *completion = completion_new(&entries[i]);
         if (!completion || PyList_SetItem(list, i, completion))
             Py_CLEAR(list);
     }
-    if (entries != few)
+    if (entries != on_stack)
         free(entries);
-    settle();
+    run_deferred();
     return list;
 }
 
@@ -200,12 +200,12 @@ static PyObject *cq_poll(CompletionQueue *self, PyObject *const *args, Py_ssize_
 {
     static const Signature signature = {"poll", 0, 1, {ARG_N}};
     Arguments arguments;
-    uint64_t most = DEFAULT_POLL;
+    uint64_t max = DEFAULT_POLL;
     arguments[ARG_N] = NULL;
     if (parse_arguments(&signature, args, count, keywords, arguments) ||
-        unsigned_argument(arguments, ARG_N, 63, &most))
+        unsigned_argument(arguments, ARG_N, 63, &max))
         return NULL;
-    return take_list(self, most);
+    return take_list(self, max);
 }
 
 static PyObject *cq_poll_into(CompletionQueue *self, PyObject *argument)
@@ -216,7 +216,7 @@ static PyObject *cq_poll_into(CompletionQueue *self, PyObject *argument)
     Completions *done = (Completions *)argument;
     Py_ssize_t count = cq_take(self, done->entries, done->capacity);
     done->count = count < 0 ? 0 : (size_t)count;
-    settle();
+    run_deferred();
     return count < 0 ? NULL : PyLong_FromSsize_t(count);
 }
 
@@ -238,8 +238,8 @@ static PyObject *cq_take_all(CompletionQueue *self, PyObject *args)
     int failed = cq_fill_backlog(self, (size_t)wanted);
     if (!failed &&
         (self->backlog.count >= (size_t)wanted || (stop_at_failure && backlog_has_failure(self))))
-        return take_list(self, smaller((size_t)wanted, self->backlog.count));
-    settle();
+        return take_list(self, min_size((size_t)wanted, self->backlog.count));
+    run_deferred();
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
@@ -250,21 +250,21 @@ static int64_t nanoseconds(void)
     return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
 
-/* Polls without the GIL until something arrives or a moment has passed. */
+/* Polls without the GIL until something arrives, for at most SPIN_NANOSECONDS. */
 static PyObject *cq_spin(CompletionQueue *self, PyObject *Py_UNUSED(unused))
 {
     Chunk chunk;
     int count = 0;
     if (require_open(&self->base))
         return NULL;
-    if (self->gate.users) { /* taking the gate again at once would starve them */
+    if (self->lock.users) { /* other threads wait for the lock: do not starve them */
         Py_BEGIN_ALLOW_THREADS
         sched_yield();
         Py_END_ALLOW_THREADS
         Py_RETURN_NONE;
     }
     hold(&self->base);
-    bool locked = gate_enter(&self->gate, true);
+    bool locked = lazy_lock(&self->lock, true);
     Py_BEGIN_ALLOW_THREADS
     int64_t end = nanoseconds() + SPIN_NANOSECONDS;
     do {
@@ -272,9 +272,9 @@ static PyObject *cq_spin(CompletionQueue *self, PyObject *Py_UNUSED(unused))
     } while (!count && nanoseconds() < end);
     Py_END_ALLOW_THREADS
     backlog_add(self, &chunk, count);
-    gate_leave(&self->gate, locked);
-    let_go(&self->base);
-    settle();
+    lazy_unlock(&self->lock, locked);
+    release(&self->base);
+    run_deferred();
     Py_RETURN_NONE;
 }
 
@@ -306,13 +306,13 @@ static PyObject *cq_set_size(CompletionQueue *self, PyObject *args)
         return PyErr_Format(ring.QueueFull,
                             "%S cannot shrink to %zd: %zu completions are owed to it or unpolled",
                             self, size, in_use);
-    Unpolled *entries = malloc((size_t)size * sizeof *entries);
+    BacklogEntry *entries = malloc((size_t)size * sizeof *entries);
     if (!entries)
         return PyErr_NoMemory();
     for (size_t i = 0; i < self->backlog.count; i++)
         entries[i] = *backlog_at(self, i);
     if (!self->backlog.entries)
-        pthread_mutex_init(&self->gate.mutex, NULL);
+        pthread_mutex_init(&self->lock.mutex, NULL);
     free(self->backlog.entries);
     self->backlog.entries = entries;
     self->backlog.first = 0;

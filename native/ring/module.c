@@ -23,7 +23,7 @@ int raise_verbs_error(int code, const char *verb, PyObject *subject)
     return -1;
 }
 
-static int borrow_from_python(void)
+static int import_from_python(void)
 {
     const struct {
         PyObject **place;
@@ -116,7 +116,7 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "ibpy.verbs._ring",
-    .m_doc = "Posting and polling, with every request on the books.",
+    .m_doc = "Posting and polling, with every request tracked.",
     .m_size = -1,
     .m_methods = functions,
 };
@@ -124,7 +124,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__ring(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (resources_init() || arguments_init() || borrow_from_python() ||
+    if (module && (resources_init() || arguments_init() || import_from_python() ||
                    add_types(module) || add_api(module)))
         Py_CLEAR(module);
     return module;

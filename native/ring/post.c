@@ -2,7 +2,7 @@
 #include "ring.h"
 
 /* Software devices copy during the post. Below these sizes that is quicker than a GIL hand-over. */
-enum { BRIEF_REQUESTS = 8, BRIEF_BYTES = 16384 };
+enum { MAX_REQUESTS_WITH_GIL = 8, MAX_BYTES_WITH_GIL = 16384 };
 
 static int call(void *object, const char *method, uint64_t argument)
 {
@@ -32,24 +32,24 @@ static int raise_queue_full(void *owner, const WorkQueue *queue, size_t wanted)
     return -1;
 }
 
-/* Only the ring knows that it is waiting for a hidden completion, so it has to look itself. */
+/* The caller does not know of hidden completions and will not poll for them, so the ring does. */
 int reap_hidden(CompletionQueue *cq)
 {
     int status = cq->hidden ? cq_fill_backlog(cq, SIZE_MAX) : 0;
-    settle();
+    run_deferred();
     return status;
 }
 
-/* Raises the reason why the sends cannot go, or removes it. */
-static int explain_sends(QueuePair *qp, const Request *requests, size_t count, uint64_t longest)
+/* The fast check failed. Raises the cause, or returns 0 if it has gone and the post may retry. */
+static int diagnose_sends(QueuePair *qp, const Request *requests, size_t count, uint64_t max_length)
 {
     Resource *self = (Resource *)qp, *closed = first_closed(requests, count);
     if (require_open(self))
         return -1;
     if (closed)
         return raise_closed(closed);
-    if (!qp->can_send || longest > qp->max_message)
-        return call(qp, "_require_can_send", longest);
+    if (!qp->can_send || max_length > qp->max_message)
+        return call(qp, "_require_can_send", max_length);
     if (reap_hidden(qp->sends->send_cq) || require_open(self))
         return -1;
     if (count > queue_room(qp->sends))
@@ -59,65 +59,65 @@ static int explain_sends(QueuePair *qp, const Request *requests, size_t count, u
     return 0;
 }
 
-static int ring_doorbell(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **refused)
+static int ring_doorbell(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
     if (LIKELY(wr->opcode != IBV_WR_BIND_MW) || wr->bind_mw.mw->type != IBV_MW_TYPE_1)
-        return ibv_post_send(qp, wr, refused);
+        return ibv_post_send(qp, wr, bad_wr);
     struct ibv_mw_bind bind = {wr->wr_id, wr->send_flags, wr->bind_mw.bind_info};
-    *refused = wr;
+    *bad_wr = wr;
     return ibv_bind_mw(qp, wr->bind_mw.mw, &bind);
 }
 
-uint64_t longest_of(const Request *requests, size_t count)
+uint64_t max_request_length(const Request *requests, size_t count)
 {
-    uint64_t longest = 0;
+    uint64_t max_length = 0;
     for (size_t i = 0; i < count; i++)
-        if (requests[i].length > longest)
-            longest = requests[i].length;
-    return longest;
+        if (requests[i].length > max_length)
+            max_length = requests[i].length;
+    return max_length;
 }
 
-int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t longest)
+int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_length)
 {
     Resource *self = (Resource *)qp;
-    bool slow = count > BRIEF_REQUESTS || longest * count > BRIEF_BYTES, locked;
+    bool slow = count > MAX_REQUESTS_WITH_GIL || max_length * count > MAX_BYTES_WITH_GIL, locked;
     for (;;) {
-        locked = gate_enter(&qp->gate, slow);
-        if (LIKELY(is_open(self) && qp->can_send && longest <= qp->max_message &&
+        locked = lazy_lock(&qp->lock, slow);
+        if (LIKELY(is_open(self) && qp->can_send && max_length <= qp->max_message &&
                    count <= send_room(qp) && !first_closed(requests, count)))
             break;
-        gate_leave(&qp->gate, locked);
-        if (explain_sends(qp, requests, count, longest))
+        lazy_unlock(&qp->lock, locked);
+        if (diagnose_sends(qp, requests, count, max_length))
             return -1;
     }
 
     /* This stays NULL if all were queued and only the doorbell failed. */
-    struct ibv_send_wr *refused = NULL;
-    book_sends(qp->sends, requests, count);
+    struct ibv_send_wr *bad_wr = NULL;
+    track_sends(qp->sends, requests, count);
     hold(self);
     PyThreadState *thread = slow ? PyEval_SaveThread() : NULL;
-    int code = error_code(ring_doorbell(self->handle, &requests->send, &refused));
+    int code = error_code(ring_doorbell(self->handle, &requests->send, &bad_wr));
     if (thread)
         PyEval_RestoreThread(thread);
     if (code)
-        unbook_sends(qp->sends, requests, refused);
-    gate_leave(&qp->gate, locked);
-    let_go(self);
-    settle();
-    if (!LIKELY(!qp->receiver.failed) && !refused)
+        untrack_sends(qp->sends, requests, bad_wr);
+    lazy_unlock(&qp->lock, locked);
+    release(self);
+    run_deferred();
+    if (!LIKELY(!qp->receiver.failed) && !bad_wr)
         return call(qp, "_flush", count);
     return LIKELY(!code) ? 0 : raise_verbs_error(code, "ibv_post_send", (PyObject *)qp);
 }
 
 static CompletionQueue *first_full_cq(const WorkQueue *queue, size_t wanted)
 {
-    for (size_t i = 0; i < queue->feed_count; i++)
-        if (wanted > cq_room(queue->feeds[i].cq))
-            return queue->feeds[i].cq;
+    for (size_t i = 0; i < queue->recv_cq_count; i++)
+        if (wanted > cq_room(queue->recv_cqs[i].cq))
+            return queue->recv_cqs[i].cq;
     return NULL;
 }
 
-static int explain_receives(Receiver *receiver, const Request *requests, size_t count)
+static int diagnose_receives(Receiver *receiver, const Request *requests, size_t count)
 {
     Resource *closed = first_closed(requests, count);
     if (require_open(&receiver->base))
@@ -137,25 +137,25 @@ static int explain_receives(Receiver *receiver, const Request *requests, size_t 
     return status;
 }
 
-/* Posting a receive only writes a descriptor, so the GIL is kept and no gate is needed. */
+/* Posting a receive only writes a descriptor, so the GIL is kept and no lock is needed. */
 int post_receives(Receiver *receiver, Request *requests, size_t count)
 {
     while (!LIKELY(is_open(&receiver->base) && receiver->can_receive &&
                    count <= queue_room(receiver->receives) &&
                    !first_full_cq(receiver->receives, count) && !first_closed(requests, count)))
-        if (explain_receives(receiver, requests, count))
+        if (diagnose_receives(receiver, requests, count))
             return -1;
 
-    struct ibv_recv_wr *refused = NULL;
-    book_receives(receiver->receives, requests, count);
+    struct ibv_recv_wr *bad_wr = NULL;
+    track_receives(receiver->receives, requests, count);
     int code = receiver->shared
-                   ? ibv_post_srq_recv(receiver->base.handle, &requests->receive, &refused)
-                   : ibv_post_recv(receiver->base.handle, &requests->receive, &refused);
+                   ? ibv_post_srq_recv(receiver->base.handle, &requests->receive, &bad_wr)
+                   : ibv_post_recv(receiver->base.handle, &requests->receive, &bad_wr);
     if (LIKELY(!code))
         return receiver->failed ? call(receiver, "_flush", count) : 0;
     code = error_code(code);
-    unbook_receives(refused);
-    settle();
+    untrack_receives(bad_wr);
+    run_deferred();
     return raise_verbs_error(code, receiver->shared ? "ibv_post_srq_recv" : "ibv_post_recv",
                              (PyObject *)receiver);
 }

@@ -7,14 +7,14 @@ static inline PyObject *post_one(QueuePair *self, enum ibv_wr_opcode opcode,
 {
     Arguments arguments = {0};
     Request request;
-    Py_buffer lent;
-    lent.obj = NULL;
+    Py_buffer inline_view;
+    inline_view.obj = NULL;
     request_init(&request);
     bool failed = parse_arguments(signature, args, count, keywords, arguments) ||
-                  prepare_send(self, opcode, arguments, &request, &lent) ||
+                  prepare_send(self, opcode, arguments, &request, &inline_view) ||
                   post_sends(self, &request, 1, request.length);
-    if (lent.obj)
-        PyBuffer_Release(&lent);
+    if (inline_view.obj)
+        PyBuffer_Release(&inline_view);
     request_clear(&request);
     return failed ? NULL : Py_NewRef(Py_None);
 }
@@ -88,7 +88,7 @@ static WorkQueue *receive_queue(const QueuePair *self)
 static void free_queues(QueuePair *self)
 {
     if (self->recv_cq)
-        queue_remove_feed(receive_queue(self), self->recv_cq);
+        queue_remove_recv_cq(receive_queue(self), self->recv_cq);
     queue_free(self->sends);
     queue_free(self->receiver.receives);
     self->sends = self->receiver.receives = NULL;
@@ -111,10 +111,10 @@ static PyObject *qp_make_queues(QueuePair *self, PyObject *args)
         return NULL;
     self->datagram = datagram;
     self->srq = PyObject_TypeCheck(srq, ring.Receiver) ? (Receiver *)srq : NULL;
-    pthread_mutex_init(&self->gate.mutex, NULL);
+    pthread_mutex_init(&self->lock.mutex, NULL);
     if (!(self->sends = queue_new((size_t)send_depth, send_cq)) ||
         (!self->srq && !(self->receiver.receives = queue_new((size_t)recv_depth, NULL))) ||
-        queue_add_feed(receive_queue(self), recv_cq)) {
+        queue_add_recv_cq(receive_queue(self), recv_cq)) {
         free_queues(self);
         return NULL;
     }
@@ -132,17 +132,17 @@ static PyObject *qp_allow(QueuePair *self, PyObject *args)
     unsigned long long max_message;
     if (!PyArg_ParseTuple(args, "pppK", &can_send, &can_receive, &failed, &max_message))
         return NULL;
-    bool locked = gate_enter(&self->gate, false);
+    bool locked = lazy_lock(&self->lock, false);
     self->can_send = can_send && self->sends;
     self->receiver.can_receive = can_receive && self->receiver.receives;
     self->receiver.failed = failed;
     self->max_message = max_message;
-    gate_leave(&self->gate, locked);
+    lazy_unlock(&self->lock, locked);
     Py_RETURN_NONE;
 }
 
 /* A completion in the device's CQ points at a slot, so it has to come out before the slot goes. */
-static int rescue_completions(QueuePair *self)
+static int drain_cqs(QueuePair *self)
 {
     return self->sends && (cq_fill_backlog(self->sends->send_cq, SIZE_MAX) ||
                            cq_fill_backlog(self->recv_cq, SIZE_MAX));
@@ -150,9 +150,9 @@ static int rescue_completions(QueuePair *self)
 
 static PyObject *qp_rescue_completions(QueuePair *self, PyObject *Py_UNUSED(unused))
 {
-    if (rescue_completions(self))
+    if (drain_cqs(self))
         PyErr_Clear(); /* the CQ is broken, and says so to whoever polls it */
-    settle();
+    run_deferred();
     Py_RETURN_NONE;
 }
 
@@ -160,14 +160,14 @@ static PyObject *qp_rescue_completions(QueuePair *self, PyObject *Py_UNUSED(unus
 static PyObject *qp_flush_in_software(QueuePair *self, PyObject *Py_UNUSED(unused))
 {
     uint32_t qp_num = ((struct ibv_qp *)self->receiver.base.handle)->qp_num;
-    int failed = rescue_completions(self);
-    bool locked = gate_enter(&self->gate, false);
+    int failed = drain_cqs(self);
+    bool locked = lazy_lock(&self->lock, false);
     if (!failed)
         cq_flush_queue(self->sends->send_cq, self->sends, qp_num);
     if (!failed && !self->srq)
         cq_flush_queue(self->recv_cq, self->receiver.receives, qp_num);
-    gate_leave(&self->gate, locked);
-    settle();
+    lazy_unlock(&self->lock, locked);
+    run_deferred();
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
@@ -175,14 +175,14 @@ static PyObject *qp_discard_requests(QueuePair *self, PyObject *Py_UNUSED(unused
 {
     queue_discard(self->sends);
     queue_discard(self->receiver.receives);
-    settle();
+    run_deferred();
     Py_RETURN_NONE;
 }
 
 static PyObject *qp_free_queues(QueuePair *self, PyObject *Py_UNUSED(unused))
 {
     free_queues(self);
-    settle();
+    run_deferred();
     Py_RETURN_NONE;
 }
 

@@ -29,7 +29,7 @@ static PyObject *receiver_free_shared_queue(Receiver *self, PyObject *Py_UNUSED(
     queue_free(self->receives);
     self->receives = NULL;
     self->can_receive = false;
-    settle();
+    run_deferred();
     Py_RETURN_NONE;
 }
 

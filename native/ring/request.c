@@ -131,14 +131,14 @@ static PyObject *add_memory(Resource *queue, Request *request, PyObject *item, b
 }
 
 static int add_memory_list(Resource *queue, Request *request, PyObject *items, bool written,
-                           int most, const char *limit_name)
+                           int max, const char *limit_name)
 {
     Py_ssize_t count = Py_SIZE(items);
-    if (count > most) {
+    if (count > max) {
         PyErr_Format(ring.InvalidArgument,
                      "the request has %zd pieces, but %S takes at most %d; create it with a "
                      "larger %s",
-                     count, queue, most, limit_name);
+                     count, queue, max, limit_name);
         return -1;
     }
     if ((size_t)count > sizeof request->own_sges / sizeof *request->own_sges) {
@@ -157,7 +157,7 @@ static int add_memory_list(Resource *queue, Request *request, PyObject *items, b
     return 0;
 }
 
-static int set_memory(Resource *queue, Request *request, PyObject *data, bool written, int most,
+static int set_memory(Resource *queue, Request *request, PyObject *data, bool written, int max,
                       const char *limit_name)
 {
     if (LIKELY(Py_IS_TYPE(data, ring.Piece)) || !(PyList_Check(data) || PyTuple_Check(data))) {
@@ -165,27 +165,28 @@ static int set_memory(Resource *queue, Request *request, PyObject *data, bool wr
         return request->memory ? 0 : -1;
     }
     PyObject *items = PySequence_Tuple(data); /* a list could change under us */
-    int status = items ? add_memory_list(queue, request, items, written, most, limit_name) : -1;
+    int status = items ? add_memory_list(queue, request, items, written, max, limit_name) : -1;
     Py_XDECREF(items);
     return status;
 }
 
 /* A small buffer needs no key: the device copies it at the post. */
-static bool lend_inline(QueuePair *qp, Request *request, PyObject *data, Py_buffer *lent)
+static bool try_inline(QueuePair *qp, Request *request, PyObject *data, Py_buffer *inline_view)
 {
     if (is_registered(data) || !PyObject_CheckBuffer(data))
         return false;
-    if (PyObject_GetBuffer(data, lent, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {
+    if (PyObject_GetBuffer(data, inline_view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {
         PyErr_Clear(); /* not contiguous, so it has to be copied anyway */
         return false;
     }
-    bool may_hold_objects = lent->format && strchr(lent->format, 'O'); /* the copy looks closer */
-    if (!qp->max_inline || lent->len > qp->max_inline || may_hold_objects) {
-        PyBuffer_Release(lent);
+    bool may_hold_objects =
+        inline_view->format && strchr(inline_view->format, 'O'); /* _stage checks properly */
+    if (!qp->max_inline || inline_view->len > qp->max_inline || may_hold_objects) {
+        PyBuffer_Release(inline_view);
         return false;
     }
     request->flags |= IBV_SEND_INLINE;
-    return add_sge(request, (uintptr_t)lent->buf, (uint64_t)lent->len, 0) == 0;
+    return add_sge(request, (uintptr_t)inline_view->buf, (uint64_t)inline_view->len, 0) == 0;
 }
 
 static int read_remote(PyObject *argument, uint64_t needed, uint64_t *address, uint32_t *rkey)
@@ -307,7 +308,7 @@ int require_opcode(QueuePair *qp, enum ibv_wr_opcode opcode)
 }
 
 int prepare_send(QueuePair *qp, enum ibv_wr_opcode opcode, Arguments arguments, Request *request,
-                 Py_buffer *lent)
+                 Py_buffer *inline_view)
 {
     bool atomic = opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
     bool written = atomic || opcode == IBV_WR_RDMA_READ;
@@ -316,7 +317,7 @@ int prepare_send(QueuePair *qp, enum ibv_wr_opcode opcode, Arguments arguments, 
         set_extra_word(request, arguments, &opcode) || require_opcode(qp, opcode))
         return -1;
 
-    if ((written || !lent || !lend_inline(qp, request, data, lent)) &&
+    if ((written || !inline_view || !try_inline(qp, request, data, inline_view)) &&
         set_memory((Resource *)qp, request, data, written, qp->max_send_sge, "max_send_sge"))
         return -1;
     if (opcode == IBV_WR_RDMA_READ && request->sge_count > qp->max_read_sge) {

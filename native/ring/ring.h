@@ -1,15 +1,15 @@
-/* The hot calls of ibpy, and the books that make them safe.
+/* The hot calls of ibpy, and the request tracking that makes them safe.
  *
  * Every posted request takes a slot. The device sees the slot's address as its wr_id; the slot
  * keeps the caller's wr_id, the opcode, and a hold on the memory and address handle in use.
  * Polling turns the device's completion back into the caller's and retires the slot.
  *
- * Two rules keep this correct with threads and finalizers about:
+ * Two rules keep this correct with threads and finalizers:
  *
- * 1. The GIL guards the books. A call that gives up the GIL around the device shuts a Gate first,
- *    so that posts reach a queue, and completions leave a CQ, in the order of the books.
- * 2. No Python code runs while the books are open. What must be destroyed or freed is put off with
- *    let_go() and dealt with by settle() as the call ends.
+ * 1. The GIL protects the slots and counters. A call that releases the GIL around the device takes
+ *    a LazyLock first, so that posts reach a queue, and completions leave a CQ, in slot order.
+ * 2. No Python code runs while they are being updated. So release() defers whatever could run a
+ *    destructor, and run_deferred() does that work as the call ends.
  *
  * The classes here are bases: ibpy.verbs derives the public ones and adds the control path. */
 #pragma once
@@ -25,7 +25,7 @@
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
 
-/* module.c: the types, and what the ring borrows from the Python side. */
+/* module.c: the types, and what the ring imports from Python. */
 
 extern struct ring_globals {
     PyTypeObject *Resource, *Hold, *Region, *Piece, *Remote, *Destination;
@@ -58,14 +58,21 @@ typedef struct {
     PyObject *pd;
 } Resource;
 
+/* The spellings that resource.c still uses. */
+#define let_go release
+#define let_go_later defer_decref
+#define settle run_deferred
+#define settle_now run_deferred_slow
+#define unsettled deferred_count
+
 extern unsigned this_process;
-extern size_t unsettled;
+extern size_t deferred_count;
 
 int resources_init(void);
 PyObject *stop_destroying(PyObject *module, PyObject *unused);
 int raise_closed(Resource *resource);
-void let_go_later(PyObject *reference);
-void settle_now(void);
+void defer_decref(PyObject *reference);
+void run_deferred_slow(void);
 int resource_traverse(Resource *self, visitproc visit, void *arg);
 void resource_dealloc(Resource *self);
 
@@ -85,46 +92,46 @@ static inline void hold(Resource *resource)
     Py_INCREF((PyObject *)resource);
 }
 
-static inline void let_go(Resource *resource)
+static inline void release(Resource *resource)
 {
     resource->holds--;
     if (LIKELY(resource->open_in && Py_REFCNT((PyObject *)resource) > 1))
         Py_DECREF((PyObject *)resource);
     else
-        let_go_later((PyObject *)resource);
+        defer_decref((PyObject *)resource);
 }
 
-static inline void settle(void)
+static inline void run_deferred(void)
 {
-    if (!LIKELY(unsettled == 0))
-        settle_now();
+    if (!LIKELY(deferred_count == 0))
+        run_deferred_slow();
 }
 
-/* A lock that costs nothing until somebody gives up the GIL behind it. */
+/* A mutex that is skipped while the GIL is enough: until some user means to release the GIL. */
 
 typedef struct {
     pthread_mutex_t mutex;
     unsigned users;
-} Gate;
+} LazyLock;
 
-static inline bool gate_enter(Gate *gate, bool will_release_gil)
+static inline bool lazy_lock(LazyLock *lock, bool will_release_gil)
 {
-    if (LIKELY(!gate->users && !will_release_gil))
+    if (LIKELY(!lock->users && !will_release_gil))
         return false;
-    gate->users++;
-    if (pthread_mutex_trylock(&gate->mutex)) {
+    lock->users++;
+    if (pthread_mutex_trylock(&lock->mutex)) {
         Py_BEGIN_ALLOW_THREADS
-        pthread_mutex_lock(&gate->mutex);
+        pthread_mutex_lock(&lock->mutex);
         Py_END_ALLOW_THREADS
     }
     return true;
 }
 
-static inline void gate_leave(Gate *gate, bool locked)
+static inline void lazy_unlock(LazyLock *lock, bool locked)
 {
     if (locked) {
-        pthread_mutex_unlock(&gate->mutex);
-        gate->users--;
+        pthread_mutex_unlock(&lock->mutex);
+        lock->users--;
     }
 }
 
@@ -164,23 +171,23 @@ typedef struct {
 
 typedef struct WorkQueue WorkQueue;
 
-/* Taken from the device, but not yet by the caller. Until then it counts against its queue too,
- * so that a CQ as large as its queues never refuses a post. */
+/* A completion polled from the device and not yet returned to the caller. It still counts against
+ * its work queue, so that a CQ as large as its queues never refuses a post. */
 typedef struct {
     struct ring_completion completion;
     WorkQueue *queue; /* NULL once that is reset or gone */
-} Unpolled;
+} BacklogEntry;
 
 typedef struct {
     Resource base;
-    Gate gate;
+    LazyLock lock;
     bool timestamped;
     bool broken; /* polling failed once, so what is left in it may point at freed slots */
     size_t size;
     size_t reserved; /* requests that may yet complete here */
-    size_t hidden;   /* those of them that only the ring asked to be signaled */
+    size_t hidden;   /* those of them that the ring signaled, and the caller did not */
     struct {
-        Unpolled *entries;
+        BacklogEntry *entries;
         size_t first, count;
     } backlog;
 } CompletionQueue;
@@ -190,10 +197,10 @@ static inline size_t cq_room(const CompletionQueue *cq)
     return cq->size - cq->reserved - cq->backlog.count;
 }
 
-Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t most);
+Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t max);
 int cq_fill_backlog(CompletionQueue *cq, size_t wanted);
 void cq_flush_queue(CompletionQueue *cq, WorkQueue *queue, uint32_t qp_num);
-void cq_forget_queue(CompletionQueue *cq, WorkQueue *queue);
+void cq_detach_queue(CompletionQueue *cq, WorkQueue *queue);
 int raise_cq_full(CompletionQueue *cq, size_t wanted);
 
 /* completion.c */
@@ -270,22 +277,23 @@ typedef struct {
 
 typedef struct Slot Slot;
 
+/* A CQ on which a receive queue completes. An SRQ may have several. */
 typedef struct {
     CompletionQueue *cq; /* borrowed: the QPs counted here hold it */
     size_t qps;
-} Feed;
+} RecvCq;
 
 struct WorkQueue {
     Slot *slots;
     size_t depth, used, unpolled, slot_count;
     bool *failed; /* its QP's flag, set by a failed completion; NULL for an SRQ */
-    /* Sends take slots in a circle, because one completion retires the unsignaled before it. */
+    /* Sends take slots in ring order, because one completion retires the unsignaled before it. */
     CompletionQueue *send_cq;
     size_t oldest, unsignaled;
     /* Receives take any free slot, because an SRQ's complete in any order, on any of its CQs. */
     Slot **free; /* a stack, whose top is at `used` */
-    Feed *feeds;
-    size_t feed_count;
+    RecvCq *recv_cqs;
+    size_t recv_cq_count;
 };
 
 static inline size_t queue_room(const WorkQueue *queue)
@@ -298,15 +306,15 @@ void queue_free(WorkQueue *queue);
 bool queue_next_flush(const WorkQueue *queue, size_t *cursor, struct ibv_wc *wc);
 void queue_discard(WorkQueue *queue);
 int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg);
-int queue_add_feed(WorkQueue *queue, CompletionQueue *cq);
-void queue_remove_feed(WorkQueue *queue, CompletionQueue *cq);
+int queue_add_recv_cq(WorkQueue *queue, CompletionQueue *cq);
+void queue_remove_recv_cq(WorkQueue *queue, CompletionQueue *cq);
 Resource *first_closed(const Request *requests, size_t count);
-void book_sends(WorkQueue *queue, Request *requests, size_t count);
-void book_receives(WorkQueue *queue, Request *requests, size_t count);
-void unbook_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *refused);
-void unbook_receives(const struct ibv_recv_wr *refused);
-size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
-                        struct ring_completion *out, WorkQueue **queues);
+void track_sends(WorkQueue *queue, Request *requests, size_t count);
+void track_receives(WorkQueue *queue, Request *requests, size_t count);
+void untrack_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *bad_wr);
+void untrack_receives(const struct ibv_recv_wr *bad_wr);
+size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
+                          struct ring_completion *out, WorkQueue **queues);
 
 /* post.c, receiver.c, qp.c */
 
@@ -321,7 +329,7 @@ typedef struct {
 
 typedef struct {
     Receiver receiver;
-    Gate gate;
+    LazyLock lock;
     WorkQueue *sends;
     CompletionQueue *recv_cq;
     Receiver *srq;
@@ -332,8 +340,8 @@ typedef struct {
 } QueuePair;
 
 int reap_hidden(CompletionQueue *cq);
-uint64_t longest_of(const Request *requests, size_t count);
-int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t longest);
+uint64_t max_request_length(const Request *requests, size_t count);
+int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_length);
 int post_receives(Receiver *receiver, Request *requests, size_t count);
 int receiver_traverse(Receiver *self, visitproc visit, void *arg);
 
@@ -353,9 +361,9 @@ int set_destination(QueuePair *qp, Request *request, Destination *destination);
 void finish_send(Request *request, enum ibv_wr_opcode opcode);
 void finish_receive(Request *request);
 int require_opcode(QueuePair *qp, enum ibv_wr_opcode opcode);
-/* With `lent`, a small unregistered buffer is sent inline; release it after the post. */
+/* Given `inline_view`, sends a small unregistered buffer inline. Release it after the post. */
 int prepare_send(QueuePair *qp, enum ibv_wr_opcode opcode, Arguments arguments, Request *request,
-                 Py_buffer *lent);
+                 Py_buffer *inline_view);
 int prepare_receive(Receiver *receiver, Arguments arguments, Request *request);
 
 /* destination.c */

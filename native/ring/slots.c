@@ -9,7 +9,7 @@ enum slot_state {
     FREE,
     SIGNALED,
     UNSIGNALED,
-    HIDDEN, /* signaled for the ring's sake; the caller hears of it only if it fails */
+    HIDDEN, /* signaled by the ring; reported to the caller only if it fails */
 };
 
 struct Slot {
@@ -46,7 +46,7 @@ static inline void take_holds(Slot *slot, const Request *request)
         hold((Resource *)PyTuple_GetItem(memory, i));
 }
 
-static inline void fill(Slot *slot, const Request *request, enum slot_state state)
+static inline void slot_fill(Slot *slot, const Request *request, enum slot_state state)
 {
     slot->wr_id = request->wr_id;
     slot->opcode = request->opcode;
@@ -55,26 +55,26 @@ static inline void fill(Slot *slot, const Request *request, enum slot_state stat
     slot->ah = NULL;
 }
 
-static inline bool names_the_same(const Request *first, const Request *second)
+static inline bool same_resources(const Request *first, const Request *second)
 {
     return first->memory == second->memory && first->ah == second->ah;
 }
 
-static inline void empty(Slot *slot)
+static inline void slot_release(Slot *slot)
 {
     PyObject *memory = slot->memory;
     slot->state = FREE;
     if (slot->ah)
-        let_go(slot->ah);
+        release(slot->ah);
     if (!memory)
         return;
     if (LIKELY(!PyTuple_CheckExact(memory))) {
-        let_go((Resource *)memory);
+        release((Resource *)memory);
         return;
     }
     for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
-        let_go((Resource *)PyTuple_GetItem(memory, i));
-    let_go_later(memory);
+        release((Resource *)PyTuple_GetItem(memory, i));
+    defer_decref(memory);
 }
 
 static inline void retire_send(WorkQueue *queue, Slot *slot)
@@ -82,19 +82,19 @@ static inline void retire_send(WorkQueue *queue, Slot *slot)
     queue->send_cq->reserved--;
     if (slot->state == HIDDEN)
         queue->send_cq->hidden--;
-    empty(slot);
+    slot_release(slot);
 }
 
 static inline void retire_receive(Slot *slot)
 {
     WorkQueue *queue = slot->queue;
-    empty(slot);
+    slot_release(slot);
     queue->free[--queue->used] = slot;
-    for (size_t i = 0; i < queue->feed_count; i++)
-        queue->feeds[i].cq->reserved--;
+    for (size_t i = 0; i < queue->recv_cq_count; i++)
+        queue->recv_cqs[i].cq->reserved--;
 }
 
-static inline void pass_free_slots(WorkQueue *queue)
+static inline void skip_free_slots(WorkQueue *queue)
 {
     size_t mask = queue->slot_count - 1, oldest = queue->oldest, used = queue->used;
     for (; used && queue->slots[oldest & mask].state == FREE; used--)
@@ -105,7 +105,7 @@ static inline void pass_free_slots(WorkQueue *queue)
         queue->unsignaled = used; /* they were flushed */
 }
 
-/* A completion also vouches for the unsignaled sends before it. Signaled ones wait for their own,
+/* A completion also retires the unsignaled sends before it. Signaled ones wait for their own,
  * because siw completes a send ahead of an earlier read. */
 static inline void complete_send(WorkQueue *queue, Slot *done)
 {
@@ -113,7 +113,7 @@ static inline void complete_send(WorkQueue *queue, Slot *done)
         if (nth_send(queue, n)->state == UNSIGNALED)
             retire_send(queue, nth_send(queue, n));
     retire_send(queue, done);
-    pass_free_slots(queue);
+    skip_free_slots(queue);
 }
 
 WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
@@ -143,7 +143,7 @@ WorkQueue *queue_new(size_t depth, CompletionQueue *send_cq)
     return queue;
 }
 
-/* Makes up the completion that flushing the next outstanding request would give. `cursor` starts
+/* Synthesizes the completion that flushing the next outstanding request would give. `cursor` starts
  * at `queue->oldest`. */
 bool queue_next_flush(const WorkQueue *queue, size_t *cursor, struct ibv_wc *wc)
 {
@@ -157,7 +157,7 @@ bool queue_next_flush(const WorkQueue *queue, size_t *cursor, struct ibv_wc *wc)
     return false;
 }
 
-/* For requests that the device has forgotten, after a reset or the end of their queue. */
+/* For requests that will never complete, because their QP was reset or destroyed. */
 void queue_discard(WorkQueue *queue)
 {
     if (!queue)
@@ -170,9 +170,9 @@ void queue_discard(WorkQueue *queue)
     }
     queue->used = queue->unsignaled = 0;
     if (queue->send_cq)
-        cq_forget_queue(queue->send_cq, queue);
-    for (size_t i = 0; i < queue->feed_count; i++)
-        cq_forget_queue(queue->feeds[i].cq, queue);
+        cq_detach_queue(queue->send_cq, queue);
+    for (size_t i = 0; i < queue->recv_cq_count; i++)
+        cq_detach_queue(queue->recv_cqs[i].cq, queue);
 }
 
 void queue_free(WorkQueue *queue)
@@ -180,7 +180,7 @@ void queue_free(WorkQueue *queue)
     if (!queue)
         return;
     queue_discard(queue);
-    free(queue->feeds);
+    free(queue->recv_cqs);
     free(queue->free);
     free(queue->slots);
     free(queue);
@@ -201,39 +201,39 @@ int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg)
     return 0;
 }
 
-static Feed *find_feed(const WorkQueue *queue, const CompletionQueue *cq)
+static RecvCq *find_recv_cq(const WorkQueue *queue, const CompletionQueue *cq)
 {
-    for (size_t i = 0; i < queue->feed_count; i++)
-        if (queue->feeds[i].cq == cq)
-            return &queue->feeds[i];
+    for (size_t i = 0; i < queue->recv_cq_count; i++)
+        if (queue->recv_cqs[i].cq == cq)
+            return &queue->recv_cqs[i];
     return NULL;
 }
 
-int queue_add_feed(WorkQueue *queue, CompletionQueue *cq)
+int queue_add_recv_cq(WorkQueue *queue, CompletionQueue *cq)
 {
-    Feed *feed = find_feed(queue, cq);
-    if (feed) {
-        feed->qps++;
+    RecvCq *entry = find_recv_cq(queue, cq);
+    if (entry) {
+        entry->qps++;
         return 0;
     }
     if (queue->used > cq_room(cq))
         return raise_cq_full(cq, queue->used);
-    Feed *feeds = realloc(queue->feeds, (queue->feed_count + 1) * sizeof *feeds);
-    if (!feeds)
+    RecvCq *recv_cqs = realloc(queue->recv_cqs, (queue->recv_cq_count + 1) * sizeof *recv_cqs);
+    if (!recv_cqs)
         return PyErr_NoMemory(), -1;
-    queue->feeds = feeds;
-    feeds[queue->feed_count++] = (Feed){cq, 1};
+    queue->recv_cqs = recv_cqs;
+    recv_cqs[queue->recv_cq_count++] = (RecvCq){cq, 1};
     cq->reserved += queue->used;
     return 0;
 }
 
-void queue_remove_feed(WorkQueue *queue, CompletionQueue *cq)
+void queue_remove_recv_cq(WorkQueue *queue, CompletionQueue *cq)
 {
-    Feed *feed = find_feed(queue, cq);
-    if (feed && --feed->qps == 0) {
-        cq_forget_queue(cq, queue);
+    RecvCq *entry = find_recv_cq(queue, cq);
+    if (entry && --entry->qps == 0) {
+        cq_detach_queue(cq, queue);
         cq->reserved -= queue->used;
-        *feed = queue->feeds[--queue->feed_count];
+        *entry = queue->recv_cqs[--queue->recv_cq_count];
     }
 }
 
@@ -241,7 +241,7 @@ Resource *first_closed(const Request *requests, size_t count)
 {
     for (const Request *request = requests; request < requests + count; request++) {
         PyObject *memory = request->memory;
-        if (request > requests && names_the_same(request, request - 1))
+        if (request > requests && same_resources(request, request - 1))
             continue;
         if (request->ah && !is_open(request->ah))
             return request->ah;
@@ -259,8 +259,8 @@ Resource *first_closed(const Request *requests, size_t count)
     return NULL;
 }
 
-/* Only its own completion proves that the answer to a read or an atomic has arrived. */
-static inline bool awaits_answer(const Request *request)
+/* Only its own completion proves that the response to a read or an atomic has arrived. */
+static inline bool has_response(const Request *request)
 {
     return request->opcode == IBV_WC_RDMA_READ || request->opcode == IBV_WC_FETCH_ADD ||
            request->opcode == IBV_WC_COMP_SWAP;
@@ -268,14 +268,14 @@ static inline bool awaits_answer(const Request *request)
 
 /* Unsignaled sends are freed only by a later completion, so no post may leave them with more than
  * half of the queue or of the room in its CQ. */
-static inline bool would_crowd(const WorkQueue *queue, size_t unsignaled, size_t cq_room_left)
+static inline bool must_signal(const WorkQueue *queue, size_t unsignaled, size_t cq_room_left)
 {
     return 2 * unsignaled >= queue->depth || unsignaled > cq_room_left;
 }
 
 /* A chain is of one opcode and so completes in order. Of a run of requests that name the same
  * memory, only the last need hold it. */
-void book_sends(WorkQueue *queue, Request *requests, size_t count)
+void track_sends(WorkQueue *queue, Request *requests, size_t count)
 {
     CompletionQueue *cq = queue->send_cq;
     Request *last = &requests[count - 1];
@@ -288,14 +288,14 @@ void book_sends(WorkQueue *queue, Request *requests, size_t count)
         Slot *slot = &slots[place++ & mask];
         enum slot_state state = request->signaled ? SIGNALED : UNSIGNALED;
         if (state == UNSIGNALED &&
-            (awaits_answer(request) ||
-             (request == last && would_crowd(queue, unsignaled + 1, cq_room(cq))))) {
+            (has_response(request) ||
+             (request == last && must_signal(queue, unsignaled + 1, cq_room(cq))))) {
             state = HIDDEN;
             cq->hidden++;
         }
         unsignaled = state == UNSIGNALED ? unsignaled + 1 : 0;
-        fill(slot, request, state);
-        if (request == last || !names_the_same(request, request + 1))
+        slot_fill(slot, request, state);
+        if (request == last || !same_resources(request, request + 1))
             take_holds(slot, request);
         request->send.send_flags = request->flags | (state == UNSIGNALED ? 0 : IBV_SEND_SIGNALED);
         request->send.wr_id = (uintptr_t)slot;
@@ -305,30 +305,30 @@ void book_sends(WorkQueue *queue, Request *requests, size_t count)
     queue->unsignaled = unsignaled;
 }
 
-void book_receives(WorkQueue *queue, Request *requests, size_t count)
+void track_receives(WorkQueue *queue, Request *requests, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         Slot *slot = queue->free[queue->used + i];
-        fill(slot, &requests[i], SIGNALED);
+        slot_fill(slot, &requests[i], SIGNALED);
         take_holds(slot, &requests[i]);
         requests[i].receive.wr_id = (uintptr_t)slot;
         requests[i].receive.next = i + 1 < count ? &requests[i + 1].receive : NULL;
     }
     queue->used += count;
-    for (size_t i = 0; i < queue->feed_count; i++)
-        queue->feeds[i].cq->reserved += count;
+    for (size_t i = 0; i < queue->recv_cq_count; i++)
+        queue->recv_cqs[i].cq->reserved += count;
 }
 
-void unbook_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *refused)
+void untrack_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *bad_wr)
 {
-    const Request *first_refused = (const Request *)refused;
-    if (refused && first_refused > requests && names_the_same(first_refused, first_refused - 1)) {
-        Slot *last_taken = slot_of(first_refused[-1].send.wr_id); /* it relied on a refused one */
-        if (last_taken->state != FREE)
-            take_holds(last_taken, first_refused);
+    const Request *first_bad = (const Request *)bad_wr;
+    if (bad_wr && first_bad > requests && same_resources(first_bad, first_bad - 1)) {
+        Slot *last_posted = slot_of(first_bad[-1].send.wr_id); /* a refused one held its memory */
+        if (last_posted->state != FREE)
+            take_holds(last_posted, first_bad);
     }
-    for (; refused; refused = refused->next) {
-        retire_send(queue, slot_of(refused->wr_id));
+    for (; bad_wr; bad_wr = bad_wr->next) {
+        retire_send(queue, slot_of(bad_wr->wr_id));
         queue->used--;
     }
     queue->unsignaled = 0;
@@ -337,10 +337,10 @@ void unbook_sends(WorkQueue *queue, const Request *requests, const struct ibv_se
         queue->unsignaled++;
 }
 
-void unbook_receives(const struct ibv_recv_wr *refused)
+void untrack_receives(const struct ibv_recv_wr *bad_wr)
 {
-    for (; refused; refused = refused->next)
-        retire_receive(slot_of(refused->wr_id));
+    for (; bad_wr; bad_wr = bad_wr->next)
+        retire_receive(slot_of(bad_wr->wr_id));
 }
 
 /* After a failure only wr_id, status, qp_num and vendor_err mean anything. */
@@ -378,9 +378,9 @@ static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct r
     }
 }
 
-/* Most of a batch is like this: successful sends, oldest first, that hold nothing themselves. */
-static inline size_t book_plain_sends(WorkQueue *queue, const struct ibv_wc *wcs, size_t count,
-                                      struct ring_completion *out)
+/* Fast path for most of a batch: successful sends, oldest first, that hold nothing themselves. */
+static inline size_t retire_plain_sends(WorkQueue *queue, const struct ibv_wc *wcs, size_t count,
+                                        struct ring_completion *out)
 {
     size_t mask = queue->slot_count - 1, oldest = queue->oldest, n = 0;
     for (Slot *slots = queue->slots; n < count; n++) {
@@ -397,18 +397,18 @@ static inline size_t book_plain_sends(WorkQueue *queue, const struct ibv_wc *wcs
     queue->oldest += n;
     queue->used -= n;
     queue->send_cq->reserved -= n;
-    pass_free_slots(queue);
+    skip_free_slots(queue);
     return n;
 }
 
 /* Retires the slots of `wcs`, and returns how many of them the caller is to see. If asked, it
  * also says which queue each of those came from. */
-size_t book_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
-                        struct ring_completion *out, WorkQueue **queues)
+size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
+                          struct ring_completion *out, WorkQueue **queues)
 {
     Slot *first = slot_of(wcs->wr_id);
     bool plain = count > 1 && !timestamps && !queues && first && first->queue->send_cq;
-    size_t seen = plain ? book_plain_sends(first->queue, wcs, count, out) : 0;
+    size_t seen = plain ? retire_plain_sends(first->queue, wcs, count, out) : 0;
     for (size_t i = seen; i < count; i++) {
         Slot *slot = slot_of(wcs[i].wr_id);
         if (!LIKELY(slot && slot->state != FREE))

@@ -29,8 +29,8 @@ def connections(node):
 
 
 def are_connected_once(a, b):
-    lanes = [len(x.interface._driver.forwarder.attachment.connected._lanes) for x in (a, b)]
-    return lanes == [1, 1] and connections(a) == [b.interface.status()["link_address"]]
+    queues = [len(x.interface._driver.forwarder.attachment.connected._queues) for x in (a, b)]
+    return queues == [1, 1] and connections(a) == [b.interface.status()["link_address"]]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_credits_keep_floods_both_ways_within_the_receives(devices, strategy, la
     options = {"mode": "connected", "strategy": strategy, "layout": layout}
     with linked_pair(*devices, **options) as (a, b), ExitStack() as stack:
         eventually(lambda: are_connected_once(a, b))
-        before = [x.interface._driver.forwarder.attachment.connected._lanes.copy() for x in (a, b)]
+        before = [x.interface._driver.forwarder.attachment.connected._queues.copy() for x in (a, b)]
         ends = [stack.enter_context(new_socket(x, x.address)) for x in (a, b)]
         for end in ends:
             end.bind(("", 9000))
@@ -69,7 +69,9 @@ def test_credits_keep_floods_both_ways_within_the_receives(devices, strategy, la
                 for _ in range(200):
                     end.sendto(b"x", (other.address, 9000))
         transfer(a, b)
-        assert before == [x.interface._driver.forwarder.attachment.connected._lanes for x in (a, b)]
+        assert before == [
+            x.interface._driver.forwarder.attachment.connected._queues for x in (a, b)
+        ]
 
 
 @pytest.mark.rdma
@@ -97,7 +99,7 @@ def test_a_broken_connection_is_made_again_under_a_transfer(link):
     with Transfer(a, b) as stream:
         (old,) = a.interface._driver.forwarder.attachment.connected.connections.values()
         old.managed.qp.modify(ibpy.QPState.ERR)
-        eventually(lambda: old.lane.closed and are_connected_once(a, b))
+        eventually(lambda: old.queue.closed and are_connected_once(a, b))
         stream.flows()
 
 
@@ -117,7 +119,7 @@ def test_a_connection_whose_first_message_is_lost_is_given_up_and_made_again(dev
     monkeypatch.setattr(_dialling, "REST_SECONDS", 0)
     with linked_pair(*devices, mode="connected") as (a, b):
         eventually(lambda: ping(a, b.address) and are_connected_once(a, b))
-        assert silenced[0].lane.closed
+        assert silenced[0].queue.closed
 
 
 @pytest.mark.rdma
