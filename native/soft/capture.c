@@ -1,11 +1,10 @@
 /* A pcap of the fabric. Every sender appends its own packets, each with a single write.
  * RoCE v2 is written as Ethernet, and InfiniBand in ERF records, as ibdump does. CRCs are zero.
  */
-#include "node.h"
+#include "objects.h"
 
 #include <endian.h>
 #include <fcntl.h>
-#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -98,7 +97,7 @@ static uint8_t *put_infiniband(uint8_t *out, const struct packet *packet, const 
     return mempcpy(out, grh, grh_bytes);
 }
 
-void capture_packet(struct node *node, const struct packet *packet, bool infiniband)
+static void record(struct node *node, const struct packet *packet, bool infiniband, int file)
 {
     static const uint8_t zeros[3 + ICRC_BYTES + VCRC_BYTES];
     uint8_t transport[MAX_TRANSPORT_HEADERS], grh[GRH_BYTES], outer[128];
@@ -113,14 +112,31 @@ void capture_packet(struct node *node, const struct packet *packet, bool infinib
                               : put_roce(outer, packet, grh, inner);
     size_t vcrc = infiniband ? VCRC_BYTES : 0;
     uint32_t length = end - outer + inner + vcrc;
-    uint32_t record[] = {time.tv_sec, time.tv_nsec, length, length};
+    uint32_t header[] = {time.tv_sec, time.tv_nsec, length, length};
     struct iovec parts[] = {
-        {record, sizeof record},
+        {header, sizeof header},
         {outer, end - outer},
         {transport, headers},
         {(void *)(packet + 1), payload},
         {(void *)zeros, trailer + vcrc},
     };
-    if (writev(node->capture_file, parts, LENGTH(parts)) < 0)
+    if (node->trace)
+        trace_frame(node->trace, infiniband ? LINKTYPE_ERF : LINKTYPE_ETHERNET, parts + 1,
+                    LENGTH(parts) - 1);
+    if (file >= 0 && writev(file, parts, LENGTH(parts)) < 0)
         capture_close(node);
+}
+
+void capture_sent(struct node *node, struct packet *packet, bool infiniband)
+{
+    record(node, packet, infiniband, node->capture_file);
+    if (node->trace)
+        packet->flags |= TRACED;
+}
+
+/* Completes a trace with the packets of a peer that keeps none. */
+void capture_received(struct node *node, const struct packet *packet, bool infiniband)
+{
+    if (!(packet->flags & TRACED))
+        record(node, packet, infiniband, -1);
 }

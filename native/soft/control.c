@@ -99,6 +99,15 @@ EXPORT void ibpy_soft_set_trigger(struct fabric *fabric, unsigned port, enum tri
     trigger->code = code;
 }
 
+/* How many more operations the trigger will let through or fail; 0 if it is not armed. */
+EXPORT int64_t ibpy_soft_trigger_remaining(struct fabric *fabric, unsigned port,
+                                           enum trigger_kind kind)
+{
+    struct trigger *trigger = &fabric->shared->ports[port].triggers[kind];
+    int64_t remaining = trigger->remaining;
+    return trigger->code ? MAX(remaining, 0) : 0;
+}
+
 /* `traffic` gets packets and bytes sent, then packets and bytes received, for each SL. */
 EXPORT void ibpy_soft_counters(struct fabric *fabric, unsigned port, uint64_t events[COUNTER_KINDS],
                                uint64_t traffic[SERVICE_LEVELS][4])

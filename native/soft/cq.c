@@ -80,8 +80,10 @@ void cq_push(struct ibv_cq *ibv, struct cqe *entry, bool solicited)
     *entry_at(cq, queued) = *entry;
     STORE(cq->count, queued + 1);
     count(cq->context, COUNT_completions);
-    if (entry->wc.status)
+    if (entry->wc.status) {
         count(cq->context, COUNT_failed_completions);
+        trace_qp_error(entry->qp, entry->wc.status);
+    }
     if (cq->arming == ARMED || (cq->arming != UNARMED && (solicited || entry->wc.status)))
         notify_moderated(cq);
 }

@@ -92,7 +92,8 @@ struct shared_port {
     X(dropped_by_fault)                                                                            \
     X(duplicated_by_fault)                                                                         \
     X(reordered_by_fault)                                                                          \
-    X(delayed_by_fault)
+    X(delayed_by_fault)                                                                            \
+    X(spared_by_fault)
 
 enum counter {
 #define X(name) COUNT_##name,

@@ -40,8 +40,10 @@ static double random_unit(struct context *context)
 bool faults_impair(struct context *context, struct packet *packet)
 {
     const struct impairment *impairment = &context->settings.impairment;
-    if (packet->qp_type == IBV_QPT_RC && !impairment->reliable)
+    if (packet->qp_type == IBV_QPT_RC && !impairment->reliable) {
+        count(context, COUNT_spared_by_fault);
         return true;
+    }
     if (random_unit(context) < impairment->drop) {
         count(context, COUNT_dropped_by_fault);
         return false;

@@ -41,6 +41,7 @@ static int start(struct node *node)
     slot_publish(&node->fabric, slot);
     node->revision = atomic_load(&node->fabric.shared->revision);
     capture_refresh(node);
+    node->trace = trace_open();
     return engine_start(node);
 }
 

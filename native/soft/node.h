@@ -17,6 +17,7 @@
 #include "packet.h"
 
 #include <semaphore.h>
+#include <sys/uio.h>
 
 enum { RING_BYTES = 256 * 1024, QPS_PER_NODE = 1 << 16, MAX_SIGNALS = 16 };
 
@@ -88,6 +89,7 @@ struct node {
     size_t deferred_bytes;
     uint32_t capture;
     int capture_file;
+    struct trace *trace; /* Or NULL. */
 
     void *rings;
     struct link links[SLOTS];
@@ -158,4 +160,10 @@ void link_commit(struct node *node, struct link *link, size_t length);
 int capture_write_preamble(int file, bool infiniband);
 void capture_refresh(struct node *node);
 void capture_close(struct node *node);
-void capture_packet(struct node *node, const struct packet *packet, bool infiniband);
+void capture_sent(struct node *node, struct packet *packet, bool infiniband);
+void capture_received(struct node *node, const struct packet *packet, bool infiniband);
+
+static inline bool capture_wanted(const struct node *node)
+{
+    return node->capture_file >= 0 || node->trace;
+}

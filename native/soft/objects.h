@@ -403,6 +403,13 @@ void wire_send(struct qp *qp, struct packet *packet);
 void wire_receive(struct node *node, const struct packet *packet);
 void wire_receive_at(struct qp *qp, const struct packet *packet);
 
+/* trace.c */
+struct trace *trace_open(void);
+void trace_qp_state(struct qp *qp);
+void trace_qp_error(struct qp *qp, enum ibv_wc_status status);
+void trace_qp_destroyed(struct qp *qp);
+void trace_frame(struct trace *trace, uint32_t link_type, const struct iovec *parts, size_t count);
+
 /* faults.c */
 uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_t qp_num);
 bool faults_impair(struct context *context, struct packet *packet);

@@ -34,6 +34,7 @@ enum packet_flag {
     /* Faults that the sender chose and the receiver carries out. */
     DUPLICATE = 1 << 5,
     REORDER = 1 << 6,
+    TRACED = 1 << 7, /* It is in its sender's trace. */
 };
 
 /* The syndrome of the acknowledgement header. */

@@ -78,6 +78,7 @@ static int assign_number(struct qp *qp)
     qp->ibv.handle = qp->ibv.qp_num = node->slot * QPS_PER_NODE + *index;
     list_append(&qp->context->qps, &qp->entry);
     change_users(qp, +1);
+    trace_qp_state(qp);
     return 0;
 }
 
@@ -172,6 +173,7 @@ int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, UNUSED int mask,
 void qp_retire(struct qp *qp)
 {
     struct node *node = qp->context->node;
+    trace_qp_destroyed(qp);
     qp_reset(qp);
     event_queue_forget(node, &qp->context->async, &qp->events);
     node->qps[qp->ibv.qp_num % QPS_PER_NODE] = NULL;

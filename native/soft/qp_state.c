@@ -123,6 +123,7 @@ void qp_enter_error(struct qp *qp)
     if (qp->attr.qp_state == IBV_QPS_ERR)
         return;
     qp->attr.qp_state = IBV_QPS_ERR;
+    trace_qp_state(qp);
     qp->attr.sq_draining = false;
     requester_flush(qp);
     receives_flush(qp);
@@ -174,5 +175,6 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
     store_values(qp, attr, mask);
     move(qp, to, mask & IBV_QP_EN_SQD_ASYNC_NOTIFY && attr->en_sqd_async_notify);
     ibv->state = to;
+    trace_qp_state(qp);
     return 0;
 }

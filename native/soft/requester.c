@@ -58,6 +58,7 @@ static void fail(struct qp *qp, enum ibv_wc_status status)
         qp_enter_error(qp);
     } else {
         qp->attr.qp_state = IBV_QPS_SQE;
+        trace_qp_state(qp);
         qp->attr.sq_draining = false;
         requester_flush(qp);
     }

@@ -110,8 +110,8 @@ void wire_send(struct qp *qp, struct packet *packet)
         return;
     }
     note_traffic(node, context->counters->sent, packet);
-    if (node->capture_file >= 0)
-        capture_packet(node, packet, context->settings.infiniband);
+    if (capture_wanted(node))
+        capture_sent(node, packet, context->settings.infiniband);
     if (context->settings.impairment.enabled && !faults_impair(context, packet))
         return;
 
@@ -182,6 +182,8 @@ void wire_receive_at(struct qp *qp, const struct packet *packet)
     if (!accepts(qp, packet))
         return;
     note_traffic(qp->context->node, qp->context->counters->received, packet);
+    if (qp->context->node->trace)
+        capture_received(qp->context->node, packet, qp->context->settings.infiniband);
     if (qp->ibv.qp_type == IBV_QPT_UD)
         datagram_receive(qp, packet);
     else if (is_response(packet))

@@ -109,6 +109,10 @@ class SoftPort:
             yield settings
             controls().write_port(handle, self._index, settings)
 
+    def _trigger_remaining(self, kind: Trigger) -> int:
+        with self._handle.reading() as handle:
+            return int(controls().trigger_remaining(handle, self._index, kind))
+
     def _set_trigger(
         self, kind: Trigger, code: int, *, qp_num: int = 0, after: int = 0, count: int = 0
     ) -> None:
