@@ -13,9 +13,9 @@ from pathlib import Path
 import click
 
 from ibpy import bench
-from ibpy.bench import _plots
-from ibpy.bench._summary import Document
-from ibpy.bench._tables import combination, interval, number
+from ibpy.bench._report import plots
+from ibpy.bench._report.tables import combination, interval, number
+from ibpy.bench._results.summary import Document
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE = DOCS / "cq-strategies.md"
@@ -114,8 +114,8 @@ def main(keep: Path | None) -> None:
         for workload, label in WORKLOADS.items()
     }
     (images := DOCS / "images").mkdir(exist_ok=True)
-    (images / "cq-claims.svg").write_text(_plots.claims_svg(panels) or "")
-    (images / "cq-matrix.svg").write_text(_plots.cells_svg(runs["matrix"], "udp"))
+    (images / "cq-claims.svg").write_text(plots.claims_svg(panels) or "")
+    (images / "cq-matrix.svg").write_text(plots.cells_svg(runs["matrix"], "udp"))
     between_marks = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
     PAGE.write_text(between_marks.sub(lambda _: figures(runs, panels), PAGE.read_text()))
 

@@ -7,12 +7,17 @@ import re
 import shutil
 import statistics
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from ibpy import lab
 from ibpy._text import printable
 from ibpy.bench._errors import BenchError
+from ibpy.bench._plan import plan_for_this_machine
+from ibpy.bench._results.store import document
+from ibpy.bench._results.summary import Document
+from ibpy.bench._running.session import Progress, run
 from ibpy.lab.host import survey
 
 if TYPE_CHECKING:
@@ -23,7 +28,7 @@ PINGS = 20
 SECONDS = 2
 
 _PACKAGES = {"ping": "iputils-ping", "iperf3": "iperf3"}
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class End(Protocol):
@@ -71,6 +76,14 @@ def measure(devices: tuple[str, str], layout: str) -> Figures:
         )
 
 
+def compare_briefly(devices: Sequence[str], progress: Progress | None = None) -> Document:
+    """Shared against split CQs, in about ten seconds."""
+    plan = plan_for_this_machine(
+        strategies=("tasklet", "napi"), senders=("batched",), repeats=3, seconds=0.2
+    )
+    return document(run(plan, devices=devices, progress=progress))
+
+
 def ping(source: End, target: End, count: int) -> float:
     """The median round trip, in milliseconds."""
     text = _run(source, ["ping", "-n", "-i0.02", f"-c{count}", target.address])
@@ -98,9 +111,9 @@ def iperf3(source: End, target: End, seconds: int, *options: str) -> float:
 def _run(node: End, command: list[str]) -> str:
     command = ["env", "LC_ALL=C", *command]
     try:
-        done = node.namespace.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+        done = node.namespace.run(command, capture_output=True, text=True, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
-        raise BenchError(f"{command[2]} did not finish in {_PATIENCE} s") from None
+        raise BenchError(f"{command[2]} did not finish in {_TIMEOUT} s") from None
     if done.returncode:
         words = " ".join((done.stderr or done.stdout).split())
         raise BenchError(f"{command[2]} failed: {printable(words[-200:])}")

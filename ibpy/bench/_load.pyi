@@ -1,6 +1,6 @@
 """The load generator, native/load. Every call releases the GIL while it works.
 
-`tally` is `Tally.words`. A `rate` is in packets, or for bytes in bytes, a second; 0 is unlimited.
+`stats` is `RxStats.words`. A `rate` is in packets, or for bytes in bytes, a second; 0 is unlimited.
 """
 
 from array import array
@@ -12,18 +12,18 @@ _Slots = tuple[MemoryRegion, memoryview, int]  # a region, its view, and the siz
 def send_datagrams(fd: int, stream: int, size: int, seconds: float, rate: float, /) -> int:
     """Returns how many it sent."""
 
-def receive_datagrams(fd: int, tally: array[int], size: int, /) -> int: ...
-def send_bytes(fd: int, least: int, seconds: float, rate: float, /) -> int:
-    """Writes at least `least` bytes at a time, and returns how many in all."""
+def receive_datagrams(fd: int, stats: array[int], size: int, /) -> int: ...
+def send_bytes(fd: int, min_write: int, seconds: float, rate: float, /) -> int:
+    """Writes at least `min_write` bytes at a time, and returns how many in all."""
 
-def receive_bytes(fd: int, tally: array[int], /) -> int: ...
+def receive_bytes(fd: int, stats: array[int], /) -> int: ...
 def echo(fd: int, /) -> int: ...
 def ping(
-    fd: int, tally: array[int], size: int, seconds: float, patience_ms: int, samples: array[int], /
+    fd: int, stats: array[int], size: int, seconds: float, timeout_ms: int, samples: array[int], /
 ) -> int:
     """Makes round trips until `samples` is full of nanoseconds, or for `seconds` if it is empty.
 
-    Returns how many packets it sent. One that has no echo after `patience_ms` is given up.
+    Returns how many packets it sent. One that has no echo after `timeout_ms` is given up.
     """
 
 def post(
@@ -41,6 +41,6 @@ def post(
     """Posts up to `count` packets from the slots after `position`, and returns how many."""
 
 def receive(
-    done: Completions, qp: QueuePair, slots: _Slots, tally: array[int], /
+    done: Completions, qp: QueuePair, slots: _Slots, stats: array[int], /
 ) -> list[tuple[int, int]]:
     """Checks and reposts the receives. Returns (stream, sequence) for other streams' packets."""

@@ -40,7 +40,7 @@ MAX_STRATEGIES = 32
 MAX_STREAMS = 64
 MAX_DEPTH = 16384
 MAX_RATE_MBPS = 10_000_000
-SMALLEST_SIZE, LARGEST_SIZE = 16, 4096
+MIN_SIZE, MAX_SIZE = 16, 4096
 MAX_CPU = 8191
 
 # Under emulation a round trip takes milliseconds, and bringing a link up far longer.
@@ -134,7 +134,7 @@ class Settings:
         if self.rate_mbps:
             _require_between("rate, in Mbit/s,", self.rate_mbps, 0.001, MAX_RATE_MBPS)
         in_range("pings", self.pings, 0, MAX_PINGS)
-        in_range("size", self.size, SMALLEST_SIZE, LARGEST_SIZE)
+        in_range("size", self.size, MIN_SIZE, MAX_SIZE)
         in_range("streams", self.streams, 0, MAX_STREAMS)
         in_range("budget", self.budget, 1, MAX_BUDGET)
         in_range("queue depth", self.queue_depth, 64, MAX_DEPTH)
@@ -189,10 +189,3 @@ def plan_for_this_machine(**choices: Any) -> Plan:
     choices = (_EMULATED if inside and inside.emulated else {}) | choices
     settings = {f.name: choices.pop(f.name) for f in fields(Settings) if f.name in choices}
     return Plan(settings=Settings(**settings), **choices)
-
-
-def short_plan() -> Plan:
-    """The question in the title, in about ten seconds."""
-    return plan_for_this_machine(
-        strategies=("tasklet", "napi"), senders=("batched",), repeats=3, seconds=0.2
-    )

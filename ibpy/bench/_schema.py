@@ -12,8 +12,8 @@ from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 from ibpy._errors import InvalidArgument
 from ibpy._text import quoted
 
-LARGEST_NUMBER = 2**63
-LONGEST_TEXT = 4096
+MAX_NUMBER = 2**63
+MAX_TEXT = 4096
 
 T = TypeVar("T")
 _hints = cache(get_type_hints)
@@ -49,11 +49,11 @@ def _parse(kind: Any, value: object, where: str) -> Any:
         return _parse_fields(kind, value, where)
     if kind is bool and isinstance(value, bool):
         return value
-    if kind is str and isinstance(value, str) and len(value) <= LONGEST_TEXT:
+    if kind is str and isinstance(value, str) and len(value) <= MAX_TEXT:
         return value
     if kind in (int, float) and type(value) in (int, kind):
         assert isinstance(value, int | float)
-        if 0 <= value < LARGEST_NUMBER:
+        if 0 <= value < MAX_NUMBER:
             return kind(value)
     raise InvalidArgument(f"{where} cannot be {quoted(value, 40)}")
 

@@ -9,12 +9,9 @@ from typing import Self
 
 import click
 
-from ibpy._errors import InvalidArgument
 from ibpy._text import printable
-from ibpy.bench import Run, _page, _tables, compare, document
-from ibpy.bench._plan import Cell
-from ibpy.bench._store import holds_results, require_writable, write_whole
-from ibpy.bench._summary import FORMAT, Document, other_settings
+from ibpy.bench import Run
+from ibpy.bench._internal import Cell, Report, check_destinations, tables
 from ibpy.cli._output import print_json, print_table
 
 LOG_EVERY = 10  # seconds between lines of progress where there is no terminal
@@ -58,60 +55,32 @@ class Outputs:
     csv: Path | None
 
     def check(self, results: Sequence[Path]) -> None:
-        """Fails before the work is done. No output may land on another, or on one of `results`."""
-        taken = {path.resolve() for path in results}
-        for path in filter(None, (self.report, self.csv)):
-            require_writable(path)
-            if path.resolve() in taken:
-                raise InvalidArgument(f"{path} is named twice; give each file a name of its own")
-            if holds_results(path):
-                raise InvalidArgument(f"{path} holds a saved run; name another file")
-            taken.add(path.resolve())
-        if self.report:
-            _page.require_libraries()
+        check_destinations(results, html=self.report, csv=self.csv)
 
     def show(self, runs: Mapping[str, Run]) -> None:
-        """Shows each run under its name, and every later one against the first."""
-        documents = {name: document(run) for name, run in runs.items()}
-        baseline, *others = runs
-        comparisons = [
-            {
-                "file": name,
-                "baseline": baseline,
-                "other_settings": other_settings(runs[baseline], runs[name]),
-                "cells": compare(runs[baseline], runs[name]),
-            }
-            for name in others
-        ]
+        report = Report(runs)
         try:
-            if self.csv:
-                write_whole(self.csv, _tables.to_csv(list(documents.values())))
-            if self.report:
-                write_whole(self.report, _page.to_html(documents, comparisons))
+            report.write(html=self.report, csv=self.csv)
         finally:  # a full disk must not cost the results too
-            if not self.as_json:
-                _print_tables(documents, comparisons)
-            elif others:
-                print_json(
-                    {"format": FORMAT, "runs": list(documents.values()), "comparisons": comparisons}
-                )
+            if self.as_json:
+                print_json(report.as_json())
             else:
-                print_json(documents[baseline])
+                _print_tables(report)
 
 
-def _print_tables(documents: Mapping[str, Document], comparisons: Sequence[Document]) -> None:
-    for name, run in documents.items():
-        click.echo(printable(f"{name}: " * bool(comparisons) + _tables.heading(run)) + "\n")
-        for table in _tables.all_tables(run):
+def _print_tables(report: Report) -> None:
+    for name, run in report.documents.items():
+        click.echo(printable(f"{name}: " * bool(report.comparisons) + tables.heading(run)) + "\n")
+        for table in tables.all_tables(run):
             show_table(table)
         for caveat in run["caveats"]:
             click.echo(f"Note: {printable(caveat)}")
-    for compared in comparisons:
+    for compared in report.comparisons:
         click.echo()
-        show_table(_tables.comparison(compared))
+        show_table(tables.comparison(compared))
 
 
-def show_table(table: _tables.Table) -> None:
+def show_table(table: tables.Table) -> None:
     click.echo(printable(table.title))
     print_table(table.headings, table.rows)
     click.echo()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,15 @@ import click
 
 from ibpy import bench, lab
 from ibpy._text import parse_size, printable
-from ibpy.bench import WORKLOADS, Plan, Run, Settings, _ranks, _remote, _tables
-from ibpy.bench._claims import narrowed_to_claims
-from ibpy.bench._plan import parse_cpus, parse_rate, plan_for_this_machine, short_plan
-from ibpy.bench._resuming import require_replaceable, result_file, run_to_resume
-from ibpy.bench._session import run_with
-from ibpy.bench._team import Placement, Team, checked_timeout, local_team
-from ibpy.cli._bench_output import Outputs, Progress, show_table
+from ibpy.bench import WORKLOADS, Plan, Run, Settings
+from ibpy.bench._internal import Address, Launch, choose_plan, parse_cpus, parse_rate, result_file
+from ibpy.cli._bench_output import Outputs, Progress
 from ibpy.cli._output import json_option
 from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _PLAN_OPTIONS = {field.name for field in (*fields(Plan), *fields(Settings))}
+_LAUNCH_OPTIONS = "serve", "peer", "devices", "cpus", "timeout"
 
 
 def _axis(flag: str, names: Sequence[str], help: str) -> Callable[[Any], Any]:
@@ -102,13 +100,13 @@ def command() -> None:
 )
 @click.option(
     "--serve",
-    callback=_parsed(_remote.Address.parse),
+    callback=_parsed(Address.parse),
     metavar="HOST[:PORT]",
     help="Be the other end of one run, listening on this address.",
 )
 @click.option(
     "--peer",
-    callback=_parsed(_remote.Address.parse),
+    callback=_parsed(Address.parse),
     metavar="HOST[:PORT]",
     help="Run against the server there.",
 )
@@ -123,32 +121,32 @@ def cq(on: str | None, **options: Any) -> None:
     The default run takes about two minutes; under emulation its trials are fewer and shorter.
     Under srun or mpirun the ranks pair up, and rank 0 reports for all.
     """
-    job, serve, peer = _ranks.current_job(), options["serve"], options["peer"]
-    if sum(map(bool, (job, serve, peer))) > 1:
-        raise click.UsageError("use only one of --serve, --peer, and srun or mpirun")
-    if (inside := lab.current()) and inside.name == on:
-        on = None
-    elif on and (job or serve or peer):
-        options["devices"] = options["devices"] or _devices_in_common(on)
-        on = None
-    placement = Placement(options["devices"], options["cpus"])
-    timeout = checked_timeout(options["timeout"])
+    choices = {k: v for k, v in options.items() if k in _PLAN_OPTIONS and v not in (None, ())}
+    launch = Launch(on, **{name: options[name] for name in _LAUNCH_OPTIONS})
     for number in signal.SIGTERM, signal.SIGHUP:  # so that these too save the run
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
-    if serve:
-        if _choices(options) or any(options[name] for name in ("output", "report", "csv")):
-            _say("the client chooses what to measure, and gets the results; ignoring those options")
-        _remote.serve(serve, placement, timeout, lambda at: _say(f"serving one run on {at}"))
-    elif job and job.rank:
-        _ranks.follow(job, placement, timeout)
-    elif job:
-        _coordinate(_ranks.lead(job, placement, timeout), options)
-    elif peer:
-        _coordinate(_remote.peer_team(peer, placement, timeout), options)
-    else:
-        _coordinate(on or local_team(placement, timeout), options)
+    if options["serve"] and (choices or any(options[name] for name in ("output", "report", "csv"))):
+        _say("the client chooses what to measure, and gets the results; ignoring those options")
+    if not launch.coordinates:
+        launch.serve(_say)
+        return
+
+    output = options["output"]
+    plan = choose_plan(
+        choices, output, resume=options["resume"], claims_only=options["claims_only"]
+    )
+    outputs = Outputs(options["as_json"], options["report"], options["csv"])
+    outputs.check([output] if output else [])
+    inner = options["measure_only"]  # the command outside the lab does all the talking
+    with (
+        nullcontext(output) if inner else result_file(output, _say) as path,
+        Progress() as progress,
+    ):
+        run = launch.measure(plan, path, progress, partial(_command_in_lab, options))
+    if not inner:
+        outputs.show({"Results": run})
 
 
 @command.command(epilog="Example: ibpy bench report before.json after.json --report both.html")
@@ -164,66 +162,14 @@ def report(files: Sequence[Path], as_json: bool, report: Path | None, csv: Path 
     outputs.show(runs)
 
 
-def short_comparison(devices: Sequence[str]) -> None:
-    """The end of `ibpy demo`: a few combinations, briefly."""
-    with Progress(logging=False) as progress:
-        run = bench.document(bench.run(short_plan(), devices=devices, progress=progress))
-    show_table(_tables.brief(run))
-    click.echo("Too short to settle anything: `ibpy bench cq` runs the whole matrix.")
-
-
 def _say(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def _devices_in_common(fabric: str) -> Sequence[str]:
-    """Separate commands cannot each start a lab, for their labs would not be connected."""
-    if fabric not in ("host", "soft"):
-        raise click.UsageError(f"start both ends inside one `ibpy lab run --on {fabric}` instead")
-    return ("soft0",) if fabric == "soft" else ()
-
-
-def _choices(options: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in options.items() if k in _PLAN_OPTIONS and v not in (None, ())}
-
-
-def _plan(options: dict[str, Any]) -> Plan | Run:
-    output, choices = options["output"], _choices(options)
-    if options["resume"]:
-        if not output:
-            raise click.UsageError("--resume needs the --output file of the run to finish")
-        return run_to_resume(output, choices)
-    if output:
-        require_replaceable(output)
-    plan = plan_for_this_machine(**choices)
-    return narrowed_to_claims(plan) if options["claims_only"] else plan
-
-
-def _coordinate(where: AbstractContextManager[Team] | str, options: dict[str, Any]) -> None:
-    """`where` is the nodes, or the name of a lab in which to find them."""
-    plan, output = _plan(options), options["output"]
-    outputs = Outputs(options["as_json"], options["report"], options["csv"])
-    outputs.check([output] if output else [])
-
-    def measure(path: Path) -> Run:
-        if isinstance(where, str):
-            _measure_in_lab(where, path, options)
-            return bench.load(path)
-        with Progress() as progress:
-            return run_with(where, plan, path, progress)
-
-    if options["measure_only"]:
-        measure(output)
-        return
-    with result_file(output, _say) as path:
-        run = measure(path)
-    outputs.show({"Results": run})
-
-
-def _measure_in_lab(fabric: str, path: Path, options: dict[str, Any]) -> None:
-    """Only the measuring happens inside: drawing would be slow under emulation."""
+def _command_in_lab(options: dict[str, Any], output: Path) -> list[str]:
+    """This command again, to measure only: drawing would be slow under emulation."""
     rate = options["rate_mbps"]
-    given = options | {"report": None, "csv": None, "output": path.resolve(), "measure_only": True}
+    given = options | {"report": None, "csv": None, "output": output, "measure_only": True}
     given["cpus"] = tuple(",".join(map(str, sorted(cpus))) for cpus in options["cpus"])
     given["rate_mbps"] = rate and f"{rate:f}M"
     words = [sys.executable, "-P", "-m", "ibpy", "bench", "cq"]
@@ -232,5 +178,4 @@ def _measure_in_lab(fabric: str, path: Path, options: dict[str, Any]) -> None:
         for item in value if isinstance(value, tuple) else (value,):
             if item is not None and item is not False:
                 words.append(flag if item is True else f"{flag}={item}")
-    if status := lab.fabric(fabric).run(words, share=[path.resolve().parent], stdout=2):
-        sys.exit(status)
+    return words

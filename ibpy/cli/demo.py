@@ -6,11 +6,10 @@ from functools import partial
 
 import click
 
-from ibpy import bench, lab
-from ibpy.bench import _demo
-from ibpy.bench._plan import short_plan
+from ibpy import lab
+from ibpy.bench._internal import demo, tables
+from ibpy.cli._bench_output import Progress, show_table
 from ibpy.cli._output import json_option, print_json, print_table
-from ibpy.cli.bench import short_comparison
 from ibpy.ipoib._namespace import gain_tun_privilege
 from ibpy.verbs._internal import is_embedded
 
@@ -24,7 +23,7 @@ def command(on: str | None, as_json: bool) -> None:
     It uses a real device if there is one, and otherwise the embedded one. It needs no root.
     """
     say = partial(click.echo, err=as_json)
-    devices = None if on else _demo.choose_devices()
+    devices = None if on else demo.choose_devices()
     if devices is None:
         if not on:
             say("This machine has no RDMA device. For real rxe in a guest, add --on vm.")
@@ -38,12 +37,12 @@ def command(on: str | None, as_json: bool) -> None:
     say(", under emulation, which is slow)" if inside and inside.emulated else ")")
     say("Nodes: 203.0.113.1 and 203.0.113.2, each in a network namespace", nl=False)
     say(" inside a user namespace" if unprivileged else "")
-    if missing := _demo.missing_packages():
+    if missing := demo.missing_packages():
         say(f"For all of the figures, install {' and '.join(missing)}.")
 
-    links = [_demo.measure(devices, layout) for layout in _demo.LAYOUTS]
+    links = [demo.measure(devices, layout) for layout in demo.LAYOUTS]
     if as_json:
-        comparison = bench.document(bench.run(short_plan(), devices=devices))
+        comparison = demo.compare_briefly(devices)
         fabric = inside.name if inside else "host"
         document = {"format": 1, "fabric": fabric, "devices": devices, "comparison": comparison}
         print_json(document | {"links": list(map(asdict, links))})
@@ -57,7 +56,10 @@ def command(on: str | None, as_json: bool) -> None:
         ),
     )
     click.echo()
-    short_comparison(devices)
+    with Progress(logging=False) as progress:
+        comparison = demo.compare_briefly(devices, progress)
+    show_table(tables.brief(comparison))
+    click.echo("Too short to settle anything: `ibpy bench cq` runs the whole matrix.")
 
 
 def _show(figure: float | None, template: str) -> str:

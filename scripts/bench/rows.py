@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from ibpy.bench._tables import number
+from ibpy.bench._report.tables import number
 from ibpy.cli._output import print_table
 
 FLAT = 1.5

@@ -4,9 +4,9 @@ import random
 from dataclasses import replace
 
 from ibpy.bench import Plan, Run
-from ibpy.bench._environment import Environment
-from ibpy.bench._results import Trial
-from ibpy.bench._statistics import Histogram
+from ibpy.bench._results.environment import Environment
+from ibpy.bench._results.run import Trial
+from ibpy.bench._results.statistics import Histogram
 
 NODE = Environment(
     fabric="host",

@@ -12,10 +12,11 @@ from dataclasses import asdict
 import pytest
 
 from ibpy import bench, lab
-from ibpy.bench import BenchError, Settings, _protocol
+from ibpy.bench import BenchError, Settings
+from ibpy.bench._nodes import protocol
+from ibpy.bench._nodes.protocol import VERSION, Request, Setup
+from ibpy.bench._nodes.remote import Address, Handshake, connect
 from ibpy.bench._plan import Cell
-from ibpy.bench._protocol import VERSION, Request, Setup
-from ibpy.bench._remote import Address, Greeting, connect
 from ibpy.completion import STRATEGIES
 from tests.bench.command import BRIEFLY, CQ, ONE_CELL, finished
 from tests.waiting import eventually
@@ -74,7 +75,7 @@ def an_opening(strategy="napi", **settings):
     ],
 )
 def test_the_server_takes_only_parameters_within_limits(server, message, refusal):
-    with connect(server.address, "the server", Greeting(VERSION), 60) as channel:
+    with connect(server.address, "the server", Handshake(VERSION), 60) as channel:
         channel.send(message)
         with pytest.raises(BenchError, match=refusal):
             channel.receive(str, 60)
@@ -82,7 +83,7 @@ def test_the_server_takes_only_parameters_within_limits(server, message, refusal
 
 
 def test_a_client_that_dies_in_the_handshake(server):
-    with connect(server.address, "the server", Greeting(VERSION), 60):
+    with connect(server.address, "the server", Handshake(VERSION), 60):
         pass
     assert "is gone (phase: the handshake)" in finished(server, status=1)
 
@@ -120,16 +121,16 @@ def test_a_peer_that_freezes_is_given_up(start, soft, server):
 
 
 def test_a_step_may_outlast_the_limit_on_silence_while_heartbeats_come(monkeypatch):
-    monkeypatch.setattr(_protocol, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 0.02)
     with (
-        socket.create_server(("127.0.0.1", 0)) as door,
-        _protocol.Channel(socket.create_connection(door.getsockname()), "far") as far,
-        _protocol.Channel(door.accept()[0], "near") as near,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        protocol.Channel(socket.create_connection(listener.getsockname()), "far") as far,
+        protocol.Channel(listener.accept()[0], "near") as near,
         ThreadPoolExecutor() as threads,
     ):
-        answer = threads.submit(_protocol.gather, [far], 60, silence=3)
+        answer = threads.submit(protocol.gather, [far], 60, silence=3)
         with pytest.raises(bench.BenchError, match="within 3.5 s"):
-            _protocol.gather([near], 3.5)
+            protocol.gather([near], 3.5)
         near.send("done")
         assert answer.result() == ["done"]
 

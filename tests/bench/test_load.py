@@ -6,8 +6,8 @@ from array import array
 import pytest
 
 from ibpy.bench import BenchError, _load
-from ibpy.bench._protocol import Counts
-from ibpy.bench._workload import Tally
+from ibpy.bench._nodes.protocol import Counts
+from ibpy.bench._workloads.base import RxStats
 
 
 def datagrams(stream, count, size=100):
@@ -25,9 +25,9 @@ def received(packets):
     with left, right:
         for packet in [*packets, b""]:
             left.send(packet)
-        tally, counts = Tally(1), Counts()
-        _load.receive_datagrams(right.fileno(), tally.words, 100)
-    tally.add_to(counts)
+        stats, counts = RxStats(1), Counts()
+        _load.receive_datagrams(right.fileno(), stats.words, 100)
+    stats.add_to(counts)
     return counts.packets, counts.payload_bytes, counts.out_of_order
 
 
@@ -54,15 +54,15 @@ def test_a_stream_of_bytes_is_checked_too(spoil):
             pass
         left.send(b"\0" * 8 * spoil)
         left.shutdown(socket.SHUT_WR)
-        tally = Tally(1)
-        assert _load.receive_bytes(right.fileno(), tally.words) == sent + 8 * spoil
+        stats = RxStats(1)
+        assert _load.receive_bytes(right.fileno(), stats.words) == sent + 8 * spoil
     assert sent <= 11_000
-    assert bool(tally.words[4]) == spoil
+    assert bool(stats.words[4]) == spoil
 
 
 def test_a_ping_without_an_echo_is_no_sample():
     left, right = socket.socketpair(type=socket.SOCK_DGRAM)
     with left, right:
         samples = array("Q", [0])
-        assert _load.ping(left.fileno(), Tally(1).words, 56, 0.2, 100, samples) in (1, 2)
+        assert _load.ping(left.fileno(), RxStats(1).words, 56, 0.2, 100, samples) in (1, 2)
     assert not samples[0]

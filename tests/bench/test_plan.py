@@ -4,9 +4,9 @@ import pytest
 
 from ibpy import InvalidArgument
 from ibpy.bench import Plan, Settings
+from ibpy.bench._nodes.ranks import current_job, pair_up
+from ibpy.bench._nodes.remote import Address
 from ibpy.bench._plan import parse_cpus, parse_rate
-from ibpy.bench._ranks import current_job, pair_up
-from ibpy.bench._remote import Address
 
 
 def test_every_repeat_visits_every_cell_once_in_a_new_order():
@@ -67,7 +67,8 @@ def test_launchers_are_recognised():
     assert (job.rank, job.size, job.one_host) == (3, 4, True)
     assert current_job({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None  # a batch script
     assert (
-        current_job(slurm | {"SLURM_STEP_ID": "1"}).meeting_file != current_job(slurm).meeting_file
+        current_job(slurm | {"SLURM_STEP_ID": "1"}).rendezvous_file
+        != current_job(slurm).rendezvous_file
     )
 
 

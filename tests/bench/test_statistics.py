@@ -5,7 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ibpy.bench._statistics import Histogram, median, paired_ratio, student_t, unpaired_ratio
+from ibpy.bench._results.statistics import (
+    Histogram,
+    median,
+    paired_ratio,
+    student_t,
+    unpaired_ratio,
+)
 
 
 @pytest.mark.parametrize(("freedom", "t"), [(1, 12.706), (11, 2.201), (30, 2.042), (120, 1.980)])

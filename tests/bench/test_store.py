@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibpy.bench import BenchError, document, load, save
-from ibpy.bench._store import _checksum, _parse
+from ibpy.bench._results.store import _checksum, _parse
 from tests.bench.made_up import made_up_run
 
 RUN = made_up_run(layouts=("shared",), strategies=("napi",), repeats=2)

@@ -1,7 +1,7 @@
 import pytest
 
 from ibpy.bench import Plan, compare, document
-from ibpy.bench._claims import narrowed_to_claims
+from ibpy.bench._results.claims import narrowed_to_claims
 from tests.bench.made_up import made_up_run
 
 

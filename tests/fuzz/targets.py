@@ -9,8 +9,9 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
 
 import ibpy
-from ibpy.bench import _store, _tables
 from ibpy.bench._errors import BenchError
+from ibpy.bench._report import tables
+from ibpy.bench._results import store
 from ibpy.cm import HandshakeError, _handshake, _messages, _private_data
 from ibpy.ipoib import _connection, _frames, _ip, _packet
 from ibpy.ipoib._addresses import LinkAddress
@@ -188,8 +189,8 @@ def endpoints(data):
 
 def _result_file():
     axes = {"layouts": ("shared", "split"), "strategies": ("tasklet",), "senders": ("each",)}
-    document = _store.document(made_up_run(repeats=2, **axes))
-    kept = "format", *_store.Run.__dataclass_fields__
+    document = store.document(made_up_run(repeats=2, **axes))
+    kept = "format", *store.Run.__dataclass_fields__
     return json.dumps({key: document[key] for key in kept if key in document}).encode()
 
 
@@ -199,11 +200,11 @@ def result_files(data):
     candidates = [data]
     with suppress(ValueError, TypeError, RecursionError):
         stored = json.loads(data)
-        checksum = _store._checksum(json.dumps(stored))
+        checksum = store._checksum(json.dumps(stored))
         candidates.append(json.dumps(stored | {"checksum": checksum}).encode())
     for candidate in candidates:
         try:
-            run = _store._parse(candidate)
+            run = store._parse(candidate)
         except (BenchError, ibpy.InvalidArgument):
             continue
-        _tables.all_tables(_store.document(run))
+        tables.all_tables(store.document(run))

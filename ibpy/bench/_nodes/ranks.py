@@ -21,9 +21,9 @@ from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int
 from ibpy.bench import _schema
 from ibpy.bench._errors import BenchError
-from ibpy.bench._protocol import VERSION, Channel
-from ibpy.bench._remote import Address, Greeting, accept, connect, listen, relay
-from ibpy.bench._team import Placement, Team
+from ibpy.bench._nodes.group import NodeGroup, Placement
+from ibpy.bench._nodes.protocol import VERSION, Channel
+from ibpy.bench._nodes.remote import Address, Handshake, accept, connect, listen, relay
 
 MAX_RANKS = 512
 
@@ -45,12 +45,12 @@ class Job:
     one_host: bool
 
     @property
-    def meeting_file(self) -> Path:
+    def rendezvous_file(self) -> Path:
         return Path(f".ibpy-bench-{hashlib.sha256(self.identity.encode()).hexdigest()[:16]}")
 
 
 @dataclass(frozen=True)
-class _Invitation:
+class _Rendezvous:
     host: str
     port: int
     token: str
@@ -82,51 +82,53 @@ def pair_up(hosts: Sequence[str]) -> list[int]:
 
 
 @contextmanager
-def lead(job: Job, placement: Placement, timeout: float) -> Iterator[Team]:
-    """Rank 0's part: waits for the others, and makes a team of them."""
+def job_group(job: Job, placement: Placement, timeout: float) -> Iterator[NodeGroup]:
+    """Rank 0's part: waits for the others, and makes a group of them."""
     with ExitStack() as stack:
         channels = {0: stack.enter_context(placement.node(0, "rank 0"))}
         hosts = {0: platform.node()}
-        for channel, greeting in _welcome(job, timeout):
-            channel.name = f"rank {greeting.rank} on {greeting.host}"
-            channels[greeting.rank] = stack.enter_context(channel)
-            hosts[greeting.rank] = greeting.host
+        for channel, handshake in _accept_ranks(job, timeout):
+            channel.name = f"rank {handshake.rank} on {handshake.host}"
+            channels[handshake.rank] = stack.enter_context(channel)
+            hosts[handshake.rank] = handshake.host
         ranks = pair_up([hosts[rank] for rank in range(job.size)])
-        yield Team([channels[rank] for rank in ranks], timeout, ranks)
+        yield NodeGroup([channels[rank] for rank in ranks], timeout, ranks)
 
 
-def _welcome(job: Job, timeout: float) -> Iterator[tuple[Channel, Greeting]]:
+def _accept_ranks(job: Job, timeout: float) -> Iterator[tuple[Channel, Handshake]]:
     token, awaited = secrets.token_hex(16), set(range(1, job.size))
 
-    def admit(greeting: Greeting) -> bool:
-        return hmac.compare_digest(ascii(greeting.token), ascii(token)) and greeting.rank in awaited
+    def admit(handshake: Handshake) -> bool:
+        return (
+            hmac.compare_digest(ascii(handshake.token), ascii(token)) and handshake.rank in awaited
+        )
 
     with listen(Address("127.0.0.1" if job.one_host else "0.0.0.0", 0)) as listener:
         listener.settimeout(timeout)
         host = "127.0.0.1" if job.one_host else socket.gethostname()
         try:
-            _publish(job.meeting_file, _Invitation(host, listener.getsockname()[1], token))
+            _publish(job.rendezvous_file, _Rendezvous(host, listener.getsockname()[1], token))
             while awaited:
-                channel, greeting = accept(listener, admit)
-                awaited.remove(greeting.rank)
-                yield channel, greeting
+                channel, handshake = accept(listener, admit)
+                awaited.remove(handshake.rank)
+                yield channel, handshake
         except TimeoutError:
             raise BenchError(
                 f"rank {min(awaited)} did not join within {timeout:g} s; all ranks must start in "
                 "one shared directory (phase: the handshake)"
             ) from None
         finally:
-            job.meeting_file.unlink(missing_ok=True)
+            job.rendezvous_file.unlink(missing_ok=True)
 
 
-def _publish(path: Path, invitation: _Invitation) -> None:
+def _publish(path: Path, rendezvous: _Rendezvous) -> None:
     path.unlink(missing_ok=True)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        json.dump(asdict(invitation), file)
+        json.dump(asdict(rendezvous), file)
 
 
-def follow(job: Job, placement: Placement, timeout: float) -> None:
-    """Every other rank's part: lends its node to rank 0 until the run ends."""
+def serve_rank(job: Job, placement: Placement, timeout: float) -> None:
+    """Every other rank's part: relays between rank 0 and its own node until the run ends."""
     with (
         placement.node(job.rank % 2, f"rank {job.rank}'s node") as node,
         _join(job, timeout) as coordinator,
@@ -138,9 +140,9 @@ def _join(job: Job, timeout: float) -> Channel:
     deadline = time.monotonic() + timeout
     while True:
         try:  # the file may be missing, half written, or left by an earlier job
-            invitation = _read_invitation(job.meeting_file)
-            greeting = Greeting(VERSION, job.rank, platform.node(), invitation.token)
-            return connect(Address(invitation.host, invitation.port), "rank 0", greeting, timeout)
+            rendezvous = _read_rendezvous(job.rendezvous_file)
+            handshake = Handshake(VERSION, job.rank, platform.node(), rendezvous.token)
+            return connect(Address(rendezvous.host, rendezvous.port), "rank 0", handshake, timeout)
         except (OSError, ValueError) as error:
             if time.monotonic() > deadline:
                 raise BenchError(
@@ -150,9 +152,9 @@ def _join(job: Job, timeout: float) -> Channel:
             time.sleep(0.1)
 
 
-def _read_invitation(path: Path) -> _Invitation:
+def _read_rendezvous(path: Path) -> _Rendezvous:
     os.close(os.open(path.parent, os.O_RDONLY))  # makes NFS look for the file again
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_uid != os.getuid():
             raise PermissionError(f"{path} belongs to another user")
-        return _schema.parse(_Invitation, _schema.loads(file.read(4096)), str(path))
+        return _schema.parse(_Rendezvous, _schema.loads(file.read(4096)), str(path))

@@ -12,8 +12,8 @@ from ibpy import lab
 from ibpy._errors import InvalidArgument
 from ibpy._text import quoted
 from ibpy.bench._errors import BenchError
+from ibpy.bench._nodes.protocol import PHASES, Channel, Request, gather
 from ibpy.bench._plan import MAX_SECONDS
-from ibpy.bench._protocol import PHASES, Channel, Request, gather
 from ibpy.lab._process import kill_daemon, spawn_daemon
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Placement:
     def node(self, side: int, name: str) -> Iterator[Channel]:
         """Starts a node process, which lives until the block ends or this process does."""
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-P", "-m", "ibpy.bench._node", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "ibpy.bench._nodes.node", str(theirs.fileno())]
         if self.devices:
             command.append(self.devices[side % len(self.devices)])
         with Channel(ours, name) as channel:
@@ -65,7 +65,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Team:
+class NodeGroup:
     """Channels 2n and 2n + 1 lead to the nodes of pair n. All take each step together."""
 
     channels: Sequence[Channel]
@@ -85,20 +85,20 @@ class Team:
                 channel.send(request)
             return gather(self.channels, self.timeout + requests[0].seconds, silence=self.timeout)
         except BenchError as error:
-            raise failure_in(requests[0].step, about, error) from None
+            raise with_phase(requests[0].step, about, error) from None
 
-    def dismiss(self) -> None:
+    def finish(self) -> None:
         """Tells remote nodes that the run ended well. They hang up instead of answering."""
         for channel in self.channels:
             channel.send(Request("finish"))
 
 
-def failure_in(step: str, about: object, error: BenchError) -> BenchError:
+def with_phase(step: str, about: object, error: BenchError) -> BenchError:
     return BenchError(f"{error} (phase: {PHASES[step]}{f', {about}' if about else ''})")
 
 
 @contextmanager
-def local_team(placement: Placement, timeout: float) -> Iterator[Team]:
+def local_group(placement: Placement, timeout: float) -> Iterator[NodeGroup]:
     """Two nodes on this host: on a lab's first two devices, unless others are named."""
     if not placement.devices and (inside := lab.current()):
         kind = inside.devices[0].rstrip("0123456789") if inside.devices else ""
@@ -107,6 +107,6 @@ def local_team(placement: Placement, timeout: float) -> Iterator[Team]:
             placement = Placement(pair, placement.cpus)
     with ExitStack() as stack:
         names = "the sending node", "the receiving node"
-        yield Team(
+        yield NodeGroup(
             [stack.enter_context(placement.node(*item)) for item in enumerate(names)], timeout
         )

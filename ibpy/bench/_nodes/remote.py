@@ -11,12 +11,12 @@ from typing import NamedTuple, Self
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int, printable, quoted
 from ibpy.bench._errors import BenchError, reason
-from ibpy.bench._protocol import VERSION, Channel, Request, gather
-from ibpy.bench._team import Placement, Team, failure_in
+from ibpy.bench._nodes.group import NodeGroup, Placement, with_phase
+from ibpy.bench._nodes.protocol import VERSION, Channel, Request, gather
 from ibpy.completion import STRATEGIES
 
 DEFAULT_PORT = 7472
-GREETING_TIMEOUT = 5
+HANDSHAKE_TIMEOUT = 5
 
 log = logging.getLogger("ibpy.bench")
 
@@ -43,8 +43,8 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Greeting:
-    """The first message each way. Whoever sends anything else is a stranger, not a peer."""
+class Handshake:
+    """The first message each way. A connection that begins otherwise is dropped."""
 
     ibpy_bench: int
     rank: int = 0
@@ -61,38 +61,40 @@ def listen(address: Address) -> socket.socket:
         raise BenchError(f"cannot listen on {address}: {cause}") from None
 
 
-def accept(listener: socket.socket, admit: Callable[[Greeting], bool]) -> tuple[Channel, Greeting]:
-    """Waits for a peer, as long as `listener` allows. Strangers are logged and dropped."""
+def accept(
+    listener: socket.socket, admit: Callable[[Handshake], bool]
+) -> tuple[Channel, Handshake]:
+    """Waits for a peer, as long as `listener` allows. Other clients are logged and dropped."""
     while True:
         connection, source = listener.accept()
         with ExitStack() as stack:
             channel = stack.enter_context(Channel(connection, f"the peer at {source[0]}"))
             try:
-                greeting = channel.receive(Greeting, GREETING_TIMEOUT)
-                if greeting.ibpy_bench != VERSION:
+                handshake = channel.receive(Handshake, HANDSHAKE_TIMEOUT)
+                if handshake.ibpy_bench != VERSION:
                     channel.send_error(
                         f"it speaks version {VERSION}; install the same ibpy on both"
                     )
-                    raise BenchError(f"{channel.name} speaks version {greeting.ibpy_bench}")
-                if not admit(greeting):
+                    raise BenchError(f"{channel.name} speaks version {handshake.ibpy_bench}")
+                if not admit(handshake):
                     raise BenchError(f"{channel.name} is not part of this job")
-                channel.send(Greeting(VERSION))
+                channel.send(Handshake(VERSION))
             except BenchError as error:
                 log.warning("dropped a connection: %s", printable(str(error)))
                 continue
             stack.pop_all()
-            return channel, greeting
+            return channel, handshake
 
 
-def connect(address: Address, name: str, greeting: Greeting, timeout: float) -> Channel:
+def connect(address: Address, name: str, handshake: Handshake, timeout: float) -> Channel:
     """Raises OSError if nothing listens there."""
     with ExitStack() as stack:
         channel = stack.enter_context(Channel(socket.create_connection(address, timeout), name))
         try:
-            channel.send(greeting)
-            channel.receive(Greeting, timeout)
+            channel.send(handshake)
+            channel.receive(Handshake, timeout)
         except BenchError as error:
-            raise failure_in("hello", None, error) from None
+            raise with_phase("hello", None, error) from None
         stack.pop_all()
         return channel
 
@@ -103,8 +105,8 @@ def relay(coordinator: Channel, node: Channel, timeout: float, *, trusted: bool)
     try:
         while True:
             # The slowest node sets the pace, and the coordinator gives up on it first.
-            patience = 1.5 * timeout
-            (message,) = gather([coordinator], request.seconds + patience, [node], silence=patience)
+            longer = 1.5 * timeout
+            (message,) = gather([coordinator], request.seconds + longer, [node], silence=longer)
             request = coordinator.parse(Request, message)
             if request.step == "finish":
                 return
@@ -118,29 +120,29 @@ def relay(coordinator: Channel, node: Channel, timeout: float, *, trusted: bool)
     except BenchError as error:
         with suppress(BenchError):
             coordinator.send_error(str(error))
-        raise failure_in(request.step, cell, error) from None
+        raise with_phase(request.step, cell, error) from None
 
 
 def serve(
     address: Address, placement: Placement, timeout: float, announce: Callable[[Address], object]
 ) -> None:
-    """Serves one run to the first client that greets it."""
+    """Serves one run to the first client that completes the handshake."""
     with placement.node(0, "the server's node") as node:
         with listen(address) as listener:
             announce(Address(address.host, listener.getsockname()[1]))
-            coordinator, _ = accept(listener, admit=lambda greeting: True)
+            coordinator, _ = accept(listener, admit=lambda handshake: True)
         with coordinator:
             relay(coordinator, node, timeout, trusted=False)
 
 
 @contextmanager
-def peer_team(address: Address, placement: Placement, timeout: float) -> Iterator[Team]:
+def peer_group(address: Address, placement: Placement, timeout: float) -> Iterator[NodeGroup]:
     """A node here, which sends, and the server's. The server has a while to start listening."""
     with placement.node(0, "this host's node") as node:
         deadline = time.monotonic() + timeout / 3
         while True:
             try:
-                server = connect(address, f"the peer at {address}", Greeting(VERSION), timeout)
+                server = connect(address, f"the peer at {address}", Handshake(VERSION), timeout)
                 break
             except (OSError, UnicodeError) as error:
                 if not isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
@@ -150,4 +152,4 @@ def peer_team(address: Address, placement: Placement, timeout: float) -> Iterato
                     ) from None
                 time.sleep(0.1)
         with server:
-            yield Team([node, server], timeout)
+            yield NodeGroup([node, server], timeout)

@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 
 from ibpy.bench import _load
-from ibpy.bench._protocol import Setup
-from ibpy.bench._workload import PING_SIZE, Tally, Workload, engine_options
+from ibpy.bench._nodes.protocol import Setup
+from ibpy.bench._workloads.base import PING_SIZE, RxStats, Workload, engine_options
 from ibpy.completion import Engine, Transmit
 from ibpy.verbs import Completions, Destination, Device, Endpoint, QPType
 
@@ -45,13 +45,13 @@ class VerbsWorkload(Workload):
             max_send_wr=depth,
             max_recv_wr=depth,
         )
-        outbox, inbox = pd.alloc(depth * slot), pd.alloc(depth * slot)
-        self._outbox, self._inbox = (outbox, outbox.view, slot), (inbox, inbox.view, slot)
-        pieces = [inbox[i * slot : (i + 1) * slot] for i in range(depth)]
+        tx, rx = pd.alloc(depth * slot), pd.alloc(depth * slot)
+        self._tx_slots, self._rx_slots = (tx, tx.view, slot), (rx, rx.view, slot)
+        pieces = [rx[i * slot : (i + 1) * slot] for i in range(depth)]
         self._qp.recv_batch(pieces, wr_ids=range(depth)).post()
         self.address = self._qp.endpoint.pack().hex()
 
-        self._tally = Tally(0)
+        self._stats = RxStats(0)
         self._stream = self._posted = 0
         self._window: tuple[float, float] | None = None  # when sending began, and must end
         self._messages: deque[tuple[int, int]] = deque()  # pings and pongs to send
@@ -63,23 +63,23 @@ class VerbsWorkload(Workload):
         self._peer = self._qp.destination(Endpoint.unpack(bytes.fromhex(peer)))
         self.engine.start()
 
-    def round_trips(self, count: int, seconds: float, patience: float) -> Sequence[int]:
+    def round_trips(self, count: int, seconds: float, timeout: float) -> Sequence[int]:
         samples: list[int] = []
         deadline = time.monotonic() + seconds
         while len(samples) < count and time.monotonic() < deadline:
             sequence, start = next(self._ping_ids), time.perf_counter_ns()
             self._queue_message(PING, sequence)
             with suppress(Empty):
-                while self._pongs.get(timeout=patience) != sequence:
+                while self._pongs.get(timeout=timeout) != sequence:
                     pass
                 samples.append(time.perf_counter_ns() - start)
         return samples
 
     def start_receiving(self, stream: int) -> None:
-        self._stream, self._tally = stream, Tally(stream)
+        self._stream, self._stats = stream, RxStats(stream)
 
     def send(self, seconds: float) -> None:
-        if self.leads:
+        if self.is_client:
             self._sending_done.clear()
             self.engine.check()
             now = time.monotonic()
@@ -88,7 +88,7 @@ class VerbsWorkload(Workload):
             self._sending_done.wait()
 
     def stop_receiving(self) -> None:
-        self._tally.add_to(self.counts)
+        self._stats.add_to(self.counts)
 
     def _queue_message(self, stream: int, sequence: int) -> None:
         self._messages.append((stream, sequence))
@@ -96,7 +96,7 @@ class VerbsWorkload(Workload):
 
     def _handle(self, done: Completions) -> None:
         done.check()
-        for stream, sequence in _load.receive(done, self._qp, self._inbox, self._tally.words):
+        for stream, sequence in _load.receive(done, self._qp, self._rx_slots, self._stats.words):
             if stream == PING:
                 self._queue_message(PONG, sequence)
             elif stream == PONG:
@@ -126,7 +126,7 @@ class VerbsWorkload(Workload):
 
     def _post(self, stream: int, sequence: int, size: int, count: int, chain: int) -> int:
         posted = _load.post(
-            self._qp, self._peer, self._outbox, self._posted, stream, sequence, size, count, chain
+            self._qp, self._peer, self._tx_slots, self._posted, stream, sequence, size, count, chain
         )
         self._posted += posted
         return posted

@@ -12,14 +12,14 @@ from typing import Any
 
 from ibpy._errors import InvalidArgument
 from ibpy.bench._errors import BenchError
-from ibpy.bench._protocol import Counts, Setup
+from ibpy.bench._nodes.protocol import Counts, Setup
 from ibpy.completion import STRATEGIES, Counters, Engine, Strategy
 
 PING_SIZE = 56  # as ping(8)
-PING_PATIENCE = 1.0  # seconds, after which a timed ping counts as lost
+PING_TIMEOUT = 1.0  # seconds, after which a timed ping counts as lost
 
 
-class Tally:
+class RxStats:
     """A receiver's counts for one stream, as native/load keeps them."""
 
     def __init__(self, stream: int) -> None:
@@ -75,13 +75,13 @@ class Workload(ABC):
 
     engine: Engine
     address = ""  #: what the peer's `connect` needs
-    if_silent = ""  #: what to add to the error when no packet crosses
+    no_reply_hint = ""  #: what to add to the error when no packet crosses
 
     def __init__(self, setup: Setup, resources: ExitStack) -> None:
         self.setup = setup
         self.settings = setup.settings
         self.resources = resources
-        self.leads = setup.side == 0
+        self.is_client = setup.side == 0
         self.counts = Counts()
         self._stream_ids = itertools.count(1)
         self._counters_before = Counters()
@@ -90,8 +90,8 @@ class Workload(ABC):
     def connect(self, peer: str) -> None: ...
 
     @abstractmethod
-    def round_trips(self, count: int, seconds: float, patience: float) -> Sequence[int]:
-        """Times up to `count` within `seconds`, in nanoseconds. Only the leading side is asked."""
+    def round_trips(self, count: int, seconds: float, timeout: float) -> Sequence[int]:
+        """Times up to `count` within `seconds`, in nanoseconds. Only the client is asked."""
 
     @abstractmethod
     def start_receiving(self, stream: int) -> None: ...
@@ -111,12 +111,12 @@ class Workload(ABC):
 
     def flush(self, seconds: float) -> None:
         """Waits for one round trip, which queues behind whatever is still on its way."""
-        deadline, patience = time.monotonic() + seconds, 0.01
-        while self.leads and not self.round_trips(1, patience, patience):
+        deadline, timeout = time.monotonic() + seconds, 0.01
+        while self.is_client and not self.round_trips(1, timeout, timeout):
             self.engine.check()
             if time.monotonic() > deadline:
-                raise BenchError(f"no packet came back within {seconds:g} s{self.if_silent}")
-            patience = min(1.5 * patience, PING_PATIENCE)
+                raise BenchError(f"no packet came back within {seconds:g} s{self.no_reply_hint}")
+            timeout = min(1.5 * timeout, PING_TIMEOUT)
 
     def end(self) -> Counts:
         used = self.engine.counters() - self._counters_before

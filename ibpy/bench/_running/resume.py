@@ -1,4 +1,4 @@
-"""Runs that were cut short: keeping them, guarding them, and taking them up again."""
+"""Unfinished runs: saving them, resuming them, and never overwriting one."""
 
 import tempfile
 import time
@@ -9,12 +9,30 @@ from pathlib import Path
 
 from ibpy._errors import InvalidArgument
 from ibpy.bench._errors import BenchError
-from ibpy.bench._results import Run
-from ibpy.bench._store import load, require_writable, save
+from ibpy.bench._plan import Plan, plan_for_this_machine
+from ibpy.bench._results.claims import narrowed_to_claims
+from ibpy.bench._results.run import Run
+from ibpy.bench._results.store import load, require_writable, save
 
 
-def run_to_resume(path: Path, choices: Mapping[str, object]) -> Run:
-    """`choices` are fields of a Plan or its Settings, and must be those of the run."""
+def choose_plan(
+    choices: Mapping[str, object], output: Path | None, *, resume: bool, claims_only: bool
+) -> Plan | Run:
+    """The unfinished run in `output`, or a new plan whose result may replace that file.
+
+    `choices` are fields of a Plan or its Settings.
+    """
+    if resume:
+        if not output:
+            raise InvalidArgument("--resume needs the --output file of the run to finish")
+        return _run_to_resume(output, choices)
+    if output:
+        _require_replaceable(output)
+    plan = plan_for_this_machine(**choices)
+    return narrowed_to_claims(plan) if claims_only else plan
+
+
+def _run_to_resume(path: Path, choices: Mapping[str, object]) -> Run:
     require_writable(path)
     run = load(path)
     planned = asdict(run.plan) | asdict(run.plan.settings)
@@ -24,7 +42,7 @@ def run_to_resume(path: Path, choices: Mapping[str, object]) -> Run:
     return run
 
 
-def require_replaceable(path: Path) -> None:
+def _require_replaceable(path: Path) -> None:
     """Only a finished run, or an empty file, may make way for a new one."""
     require_writable(path)
     if not path.exists() or not path.stat().st_size:
@@ -46,7 +64,7 @@ def result_file(output: Path | None, say: Callable[[str], object]) -> Iterator[P
             yield path
         except BaseException:
             if run := _unfinished(path):
-                kept = output or _rescue(run)
+                kept = output or _save_elsewhere(run)
                 say(f"{len(run.trials)} trials are kept; to go on, add --resume --output {kept}")
             raise
 
@@ -59,7 +77,7 @@ def _unfinished(path: Path) -> Run | None:
     return run if run.remaining() else None
 
 
-def _rescue(run: Run) -> Path:
+def _save_elsewhere(run: Run) -> Path:
     name = time.strftime("ibpy-bench-%Y%m%d-%H%M%S.json")
     try:
         save(run, path := Path(name))

@@ -1,4 +1,4 @@
-"""Takes a team of nodes through a plan, one trial after another."""
+"""Takes a group of nodes through a plan, one trial after another."""
 
 import random
 from collections.abc import Iterator
@@ -6,22 +6,22 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from ibpy._errors import InvalidArgument
-from ibpy.bench._environment import Environment
 from ibpy.bench._errors import BenchError
+from ibpy.bench._nodes.group import NodeGroup
+from ibpy.bench._nodes.protocol import SUBNETS, Counts, Request, Setup
 from ibpy.bench._plan import FLOODS, IPERF3, Cell, Plan, Settings
-from ibpy.bench._protocol import SUBNETS, Counts, Request, Setup
-from ibpy.bench._results import Run, Trial
-from ibpy.bench._statistics import Histogram
-from ibpy.bench._team import Team
+from ibpy.bench._results.environment import Environment
+from ibpy.bench._results.run import Run, Trial
+from ibpy.bench._results.statistics import Histogram
 
 LINK_HEADERS = 32  # IPoIB, IPv4 and UDP
 WARMUP_PINGS = 5
 PING_SECONDS = 5  # many pings are timed in several steps, so that a dead node is noticed
 
 
-def begin(plan: Plan, team: Team) -> Run:
-    """Greets the nodes, and fits the plan to what they can do."""
-    nodes, notes = _greet(plan, team), []
+def begin(plan: Plan, group: NodeGroup) -> Run:
+    """Queries the nodes, and fits the plan to what they can do."""
+    nodes, notes = _query_nodes(plan, group), []
     if reason := next((node.no_link_because for node in nodes if node.no_link_because), None):
         notes.append(f"Ran the verbs workload, because no TUN device can be made: {reason}")
         plan = replace(plan, workloads=("verbs",), cross_check=False)
@@ -39,32 +39,32 @@ def begin(plan: Plan, team: Team) -> Run:
     return Run(started=started, plan=plan, nodes=nodes, notes=notes)
 
 
-def rejoin(run: Run, team: Team) -> None:
-    """Greets the nodes, and makes sure that they are the ones with which the run began."""
+def resume(run: Run, group: NodeGroup) -> None:
+    """Queries the nodes, and makes sure that they are the ones with which the run began."""
 
     def identities(nodes: tuple[Environment, ...]) -> str:
         return ", ".join(f"{n.device} on {n.host} ({n.fabric}, {len(n.cpus)} CPUs)" for n in nodes)
 
-    if (now := identities(_greet(run.plan, team))) != (then := identities(run.nodes)):
+    if (now := identities(_query_nodes(run.plan, group))) != (then := identities(run.nodes)):
         raise BenchError(f"cannot resume with {now}: the run began with {then}")
 
 
-def _greet(plan: Plan, team: Team) -> tuple[Environment, ...]:
+def _query_nodes(plan: Plan, group: NodeGroup) -> tuple[Environment, ...]:
     hello = Request("hello", needs_link=plan.workloads != ("verbs",))
-    nodes = team.ask(Environment, [hello] * len(team.channels))
-    if team.ranks:
-        nodes = [replace(node, rank=rank) for node, rank in zip(nodes, team.ranks, strict=True)]
+    nodes = group.ask(Environment, [hello] * len(group.channels))
+    if group.ranks:
+        nodes = [replace(node, rank=rank) for node, rank in zip(nodes, group.ranks, strict=True)]
     return tuple(nodes)
 
 
-def measure(run: Run, team: Team) -> Iterator[Cell]:
+def measure(run: Run, group: NodeGroup) -> Iterator[Cell]:
     """Adds the trials that `run` lacks, and yields each one's cell when it is in."""
     for repeat, cell in run.remaining():
         # New addresses: TCP remembers its peers, and other runs may share the broadcast group.
         subnet = random.SystemRandom().randrange(SUBNETS)
-        run.trials += _Step(team, cell, _settings_for(cell, run)).trials(repeat, subnet)
+        run.trials += _TrialRunner(group, cell, _settings_for(cell, run)).trials(repeat, subnet)
         yield cell
-    team.dismiss()
+    group.finish()
 
 
 def _settings_for(cell: Cell, run: Run) -> Settings:
@@ -74,12 +74,12 @@ def _settings_for(cell: Cell, run: Run) -> Settings:
     return replace(run.plan.settings, streams=run.plan.settings.streams or needed)
 
 
-class _Step:
+class _TrialRunner:
     """One repeat of one cell, on every pair at once. Each starts from a new link."""
 
-    def __init__(self, team: Team, cell: Cell, settings: Settings) -> None:
-        self._team, self._cell, self._settings = team, cell, settings
-        self._nodes = range(len(team.channels))
+    def __init__(self, group: NodeGroup, cell: Cell, settings: Settings) -> None:
+        self._team, self._cell, self._settings = group, cell, settings
+        self._nodes = range(len(group.channels))
 
     def trials(self, repeat: int, first_subnet: int) -> list[Trial]:
         settings = self._settings

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ibpy.bench._claims import (
+from ibpy.bench._plan import CONTROL, FLOODS, IPERF3, Cell
+from ibpy.bench._results.claims import (
     CLAIMS,
     GOALS,
     NOT_MEASURED,
@@ -19,9 +20,14 @@ from ibpy.bench._claims import (
     judge,
     recommend,
 )
-from ibpy.bench._plan import CONTROL, FLOODS, IPERF3, Cell
-from ibpy.bench._results import CPU, LATENCY, THROUGHPUT, Run, Trial, per_repeat, typical
-from ibpy.bench._statistics import CONFIDENCE, Estimate, Histogram, significant, unpaired_ratio
+from ibpy.bench._results.run import CPU, LATENCY, THROUGHPUT, Run, Trial, per_repeat, typical
+from ibpy.bench._results.statistics import (
+    CONFIDENCE,
+    Estimate,
+    Histogram,
+    significant,
+    unpaired_ratio,
+)
 
 FORMAT = 1
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ibpy._text import printable
 from ibpy.bench._plan import WORKLOADS
-from ibpy.bench._summary import Document
+from ibpy.bench._results.summary import Document
 
 _AXES = "layout", "strategy", "sender"
 _SETTINGS_IN_CSV = "size", "rate_mbps", "streams", "budget", "queue_depth"
@@ -203,7 +203,7 @@ def to_csv(runs: Sequence[Document]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]) if rows else [])
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: _escape_formula(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
@@ -218,7 +218,7 @@ def _columns(result: Document) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def _inert(value: object) -> object:
+def _escape_formula(value: object) -> object:
     """Keeps a spreadsheet from taking text for a formula."""
     if not isinstance(value, str):
         return value

@@ -1,7 +1,7 @@
 """A node: the process that holds one end of the link and does as the coordinator asks.
 
 It is a process of its own so that the two ends do not share a GIL, so that it can enter a user
-namespace, and so that killing it releases everything. Run as: -m ibpy.bench._node FD [DEVICE]
+namespace, and so that killing it releases everything. Run as: -m ibpy.bench._nodes.node FD [DEVICE]
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import ibpy
-from ibpy.bench._environment import Environment, describe
 from ibpy.bench._errors import BenchError, reason
-from ibpy.bench._protocol import Channel, Counts, Request, Setup
-from ibpy.bench._statistics import Histogram
-from ibpy.bench._verbs_workload import VerbsWorkload, idle_return_us
-from ibpy.bench._workload import PING_PATIENCE, Workload
+from ibpy.bench._nodes.protocol import Channel, Counts, Request, Setup
+from ibpy.bench._results.environment import Environment, describe
+from ibpy.bench._results.statistics import Histogram
+from ibpy.bench._workloads.base import PING_TIMEOUT, Workload
+from ibpy.bench._workloads.verbs import VerbsWorkload, idle_return_us
 
 if TYPE_CHECKING:
     from ibpy.ipoib import Namespace
@@ -71,7 +71,7 @@ class Node:
     def ping(self, request: Request) -> Histogram:
         if not request.count:
             return Histogram()
-        samples = self._workload.round_trips(request.count, request.seconds, PING_PATIENCE)
+        samples = self._workload.round_trips(request.count, request.seconds, PING_TIMEOUT)
         return Histogram.of(samples)
 
     def begin(self, request: Request) -> None:
@@ -86,7 +86,7 @@ class Node:
     def close(self, request: Request) -> float:
         workload, self._current = self._workload, None
         self._resources.close()
-        return idle_return_us(self._device, workload.setup) if workload.leads else 0
+        return idle_return_us(self._device, workload.setup) if workload.is_client else 0
 
     def finish(self, request: Request) -> None:
         pass
@@ -106,7 +106,7 @@ class Node:
     def _make_workload(self, setup: Setup) -> Workload:
         if setup.cell.workload == "verbs":
             return VerbsWorkload(setup, self._resources, self._device)
-        from ibpy.bench._link_workloads import link_workload  # its imports are slow
+        from ibpy.bench._workloads.link import link_workload  # its imports are slow
 
         return link_workload(setup)(setup, self._resources, self._device, self._namespace)
 

@@ -22,7 +22,7 @@ from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, MAX_STREAMS, Cell, Settings
 
 VERSION = 1
 HEARTBEAT_SECONDS = 0.25
-LONGEST_MESSAGE = 256 * 1024
+MAX_MESSAGE = 256 * 1024
 SUBNETS = 1 << 15  # the /30s of 198.18.0.0/15, which RFC 2544 sets aside for benchmarks
 
 #: Each step, and what an error calls it.
@@ -116,7 +116,7 @@ class Channel:
         self._write({"value": plain})
 
     def send_error(self, text: str) -> None:
-        self._write({"error": text[: _schema.LONGEST_TEXT]})
+        self._write({"error": text[: _schema.MAX_TEXT]})
 
     def receive(self, kind: type[T], timeout: float | None) -> T:
         return self.parse(kind, gather([self], timeout)[0])
@@ -134,21 +134,21 @@ class Channel:
         except OSError as error:
             raise BenchError(f"{self.name} is gone ({reason(error)})") from None
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         """A space, which the JSON after it may begin with."""
         with suppress(OSError):  # reading will tell why
             self._socket.send(b" ")
 
     def _read_more(self) -> None:
         try:
-            data = self._socket.recv(LONGEST_MESSAGE)
+            data = self._socket.recv(MAX_MESSAGE)
         except OSError as error:
             raise BenchError(f"{self.name} is gone ({reason(error)})") from None
         if not data:
             raise BenchError(f"{self.name} is gone")
         self._unread = (self._unread + data).lstrip(b" ")
-        if len(self._unread) > LONGEST_MESSAGE:
-            raise BenchError(f"{self.name} sent more than {LONGEST_MESSAGE} bytes at once")
+        if len(self._unread) > MAX_MESSAGE:
+            raise BenchError(f"{self.name} sent more than {MAX_MESSAGE} bytes at once")
 
     def _take(self) -> object:
         line, _, self._unread = self._unread.partition(b"\n")
@@ -160,7 +160,7 @@ class Channel:
             case {"value": value}:
                 return value
             case {"error": str(text)}:
-                raise BenchError(f"{self.name}: {' '.join(text[: _schema.LONGEST_TEXT].split())}")
+                raise BenchError(f"{self.name}: {' '.join(text[: _schema.MAX_TEXT].split())}")
         raise BenchError(f"{self.name} does not speak ibpy's benchmark protocol")
 
 
@@ -195,7 +195,7 @@ def gather(
         if now >= beat_at + HEARTBEAT_SECONDS:
             beat_at = now
             for channel in heard_at:
-                channel._beat()
+                channel._send_heartbeat()
         left = min(left, HEARTBEAT_SECONDS) if heard_at else left
         for descriptor, _ in poller.poll(None if left == math.inf else left * 1000):
             channel = by_descriptor[descriptor]

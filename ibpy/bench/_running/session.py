@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from ibpy.bench._nodes.group import NodeGroup, Placement, checked_timeout, local_group
 from ibpy.bench._plan import Cell, Plan
-from ibpy.bench._results import Run
-from ibpy.bench._runner import begin, measure, rejoin
-from ibpy.bench._store import require_writable, save
-from ibpy.bench._team import Placement, Team, checked_timeout, local_team
-from ibpy.bench._workload import load_strategy
+from ibpy.bench._results.run import Run
+from ibpy.bench._results.store import require_writable, save
+from ibpy.bench._running.trials import begin, measure, resume
+from ibpy.bench._workloads.base import load_strategy
 
 SAVING_SHARE = 0.05  # of a run's time, at most
 
@@ -38,12 +38,12 @@ def run(
         BenchError: a node failed; the message names the phase.
     """
     placement = Placement(devices, [frozenset(allowed) for allowed in cpus])
-    team = local_team(placement, checked_timeout())
-    return run_with(team, plan, Path(output) if output else None, progress)
+    group = local_group(placement, checked_timeout())
+    return run_with(group, plan, Path(output) if output else None, progress)
 
 
 def run_with(
-    nodes: AbstractContextManager[Team],
+    nodes: AbstractContextManager[NodeGroup],
     plan: Plan | Run,
     output: Path | None,
     progress: Progress | None,
@@ -52,14 +52,14 @@ def run_with(
         load_strategy(name)  # a misspelt one fails now
     if output:
         require_writable(output)
-    with nodes as team:
+    with nodes as group:
         if isinstance(plan, Run):
-            rejoin(result := plan, team)
+            resume(result := plan, group)
         else:
-            result = begin(plan, team)
+            result = begin(plan, group)
         saved, save_after = len(result.trials), 0.0
         try:
-            for cell in measure(result, team):
+            for cell in measure(result, group):
                 if output and (now := time.monotonic()) >= save_after:
                     save(result, output)
                     saved = len(result.trials)

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ibpy._text import printable
-from ibpy.bench._claims import NO_DIFFERENCE
-from ibpy.bench._summary import Document
+from ibpy.bench._results.claims import NO_DIFFERENCE
+from ibpy.bench._results.summary import Document
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _LAYOUT_COLOURS = {"shared": "#0072b2", "split": "#d55e00", "split-lazy": "#009e73"}
 _VERDICT_COLOURS = {"holds": "#009e73", "reversed": "#d55e00", NO_DIFFERENCE: "#777777"}
-_WIDEST_RATIO = 4
+_MAX_RATIO = 4
 _STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -79,7 +79,7 @@ def claims_svg(panels: Mapping[str, tuple[Document, str]]) -> str | None:
             axes.axvline(1, color="black", linewidth=0.8)
             axes.grid(axis="x")
         axes.set_xscale("log", base=2)
-        axes.set_xlim(1 / _WIDEST_RATIO / 1.15, _WIDEST_RATIO * 1.15)
+        axes.set_xlim(1 / _MAX_RATIO / 1.15, _MAX_RATIO * 1.15)
         axes.set_xticks([1 / 4, 1 / 2, 1, 2, 4], ["1/4", "1/2", "1", "2", "4"])
         axes.set_yticks(range(len(labels)), labels)
         axes.set_ylim(len(labels) - 0.5, -0.5)
@@ -94,7 +94,7 @@ def _label(claim: Document) -> str:
 def _draw_claim(axes: Axes, claim: Document, row: int) -> None:
     """A ratio beyond the axis becomes an arrow at its end."""
     colour, ratio = _VERDICT_COLOURS[claim["verdict"]], claim["ratio"]
-    low, high = 1 / _WIDEST_RATIO, _WIDEST_RATIO
+    low, high = 1 / _MAX_RATIO, _MAX_RATIO
     bounds = [min(max(bound, low), high) for bound in claim["interval"] or ()]
     axes.plot(bounds, [row] * len(bounds), color=colour, linewidth=2)
     marker = ">" if ratio > high else "<" if ratio < low else "o"

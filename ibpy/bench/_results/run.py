@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 from ibpy._errors import InvalidArgument
-from ibpy.bench._environment import Environment
 from ibpy.bench._plan import Cell, Plan
-from ibpy.bench._statistics import Estimate, Histogram, median, paired_ratio
+from ibpy.bench._results.environment import Environment
+from ibpy.bench._results.statistics import Estimate, Histogram, median, paired_ratio
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ from ibpy._errors import InvalidArgument
 from ibpy._text import format_size, quoted
 from ibpy.bench import _schema
 from ibpy.bench._errors import BenchError
-from ibpy.bench._results import Run
-from ibpy.bench._summary import FORMAT, Document, summarize
+from ibpy.bench._results.run import Run
+from ibpy.bench._results.summary import FORMAT, Document, summarize
 
-LARGEST_FILE = 256 << 20
+MAX_FILE_SIZE = 256 << 20
 
 
 def document(run: Run) -> Document:
@@ -25,13 +25,13 @@ def document(run: Run) -> Document:
 
 
 def save(run: Run, path: str | os.PathLike[str]) -> None:
-    write_whole(Path(path), json.dumps(document(run), allow_nan=False) + "\n")
+    write_atomically(Path(path), json.dumps(document(run), allow_nan=False) + "\n")
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Raises BenchError, naming the cause, if the file is not as ibpy wrote it."""
     with Path(path).open("rb") as file:
-        data = file.read(LARGEST_FILE + 1)
+        data = file.read(MAX_FILE_SIZE + 1)
     try:
         return _parse(data)
     except (BenchError, InvalidArgument) as error:
@@ -39,8 +39,8 @@ def load(path: str | os.PathLike[str]) -> Run:
 
 
 def _parse(data: bytes) -> Run:
-    if len(data) > LARGEST_FILE:
-        raise BenchError(f"a result file has at most {format_size(LARGEST_FILE)}")
+    if len(data) > MAX_FILE_SIZE:
+        raise BenchError(f"a result file has at most {format_size(MAX_FILE_SIZE)}")
     try:
         stored = _schema.loads(data)
     except ValueError as error:
@@ -102,20 +102,20 @@ def holds_results(path: Path) -> bool:
         return bool(re.match(rb'\s*\{\s*"format"\s*:', file.read(64)))
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """A reader, or a crash, finds the old file or the new one and never a part."""
     require_writable(path)
     target = path.resolve()
-    draft = target.with_name(f".ibpy-{os.urandom(6).hex()}.part")
+    temporary = target.with_name(f".ibpy-{os.urandom(6).hex()}.part")
     try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with temporary.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
         raise BenchError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

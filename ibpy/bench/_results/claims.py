@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ibpy._errors import InvalidArgument
 from ibpy.bench._plan import Cell, Plan
-from ibpy.bench._results import (
+from ibpy.bench._results.run import (
     CPU,
     INTERRUPTS,
     LATENCY,
@@ -19,7 +19,7 @@ from ibpy.bench._results import (
     ratio,
     typical,
 )
-from ibpy.bench._statistics import Estimate
+from ibpy.bench._results.statistics import Estimate
 from ibpy.completion import LAYOUTS, SENDERS
 
 NO_DIFFERENCE, NOT_MEASURED = "no clear difference", "not measured"

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
 from ibpy._text import printable
-from ibpy.bench import _tables
 from ibpy.bench._errors import BenchError
-from ibpy.bench._summary import Document
+from ibpy.bench._report import tables
+from ibpy.bench._results.summary import Document
 
 
 def require_libraries() -> None:
@@ -20,7 +20,7 @@ def to_html(runs: Mapping[str, Document], comparisons: Sequence[Document] = ()) 
     require_libraries()
     import jinja2
 
-    from ibpy.bench import _plots
+    from ibpy.bench._report import plots
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("ibpy.bench", "data"),
@@ -31,4 +31,4 @@ def to_html(runs: Mapping[str, Document], comparisons: Sequence[Document] = ()) 
     )
     templates.filters["printable"] = lambda value: printable(str(value))
     page = templates.get_template("report.html")
-    return page.render(runs=runs, comparisons=comparisons, tables=_tables, plots=_plots)
+    return page.render(runs=runs, comparisons=comparisons, tables=tables, plots=plots)

@@ -14,9 +14,9 @@ from contextlib import ExitStack, suppress
 
 from ibpy.bench import _load
 from ibpy.bench._errors import BenchError
+from ibpy.bench._nodes.protocol import Counts, Setup
 from ibpy.bench._plan import IPERF3
-from ibpy.bench._protocol import Counts, Setup
-from ibpy.bench._workload import PING_PATIENCE, PING_SIZE, Tally, Workload, engine_options
+from ibpy.bench._workloads.base import PING_SIZE, PING_TIMEOUT, RxStats, Workload, engine_options
 from ibpy.ipoib import Interface, Namespace
 from ibpy.verbs import Device
 
@@ -40,7 +40,7 @@ def _shut_down(connection: socket.socket) -> None:
 class LinkWorkload(Workload):
     """The link, and the round trips that every workload times on it."""
 
-    if_silent = "; the link needs multicast between the nodes, which --workload verbs does not"
+    no_reply_hint = "; the link needs multicast between the nodes, which --workload verbs does not"
 
     def __init__(
         self, setup: Setup, resources: ExitStack, device: Device, namespace: Namespace
@@ -67,21 +67,21 @@ class LinkWorkload(Workload):
         if self.settings.size > (largest := self._link.mtu - IP_AND_UDP_HEADERS):
             raise BenchError(f"this link carries datagrams of up to {largest} bytes; lower --size")
         self._pinger = self._datagram_socket(PING_PORT)
-        if not self.leads:
+        if not self.is_client:
             self._threads.submit(_load.echo, self._pinger.fileno())
             self.resources.callback(self._stop_echo)
 
-    def round_trips(self, count: int, seconds: float, patience: float) -> Sequence[int]:
+    def round_trips(self, count: int, seconds: float, timeout: float) -> Sequence[int]:
         samples = array("Q", bytes(8 * count))
-        self._ping(PING_SIZE, seconds, patience, samples)
+        self._ping(PING_SIZE, seconds, timeout, samples)
         return [sample for sample in samples if sample]
 
-    def _ping(self, size: int, seconds: float, patience: float, samples: "array[int]") -> Counts:
-        tally, counts = Tally(next(self._ping_ids)), Counts()
+    def _ping(self, size: int, seconds: float, timeout: float, samples: "array[int]") -> Counts:
+        stats, counts = RxStats(next(self._ping_ids)), Counts()
         counts.sent = _load.ping(
-            self._pinger.fileno(), tally.words, size, seconds, math.ceil(patience * 1000), samples
+            self._pinger.fileno(), stats.words, size, seconds, math.ceil(timeout * 1000), samples
         )
-        tally.add_to(counts)
+        stats.add_to(counts)
         return counts
 
     def _stop_echo(self) -> None:
@@ -106,8 +106,8 @@ class PingPong(LinkWorkload):
         pass
 
     def send(self, seconds: float) -> None:
-        if self.leads:
-            echoed = self._ping(self.settings.size, seconds, PING_PATIENCE, array("Q"))
+        if self.is_client:
+            echoed = self._ping(self.settings.size, seconds, PING_TIMEOUT, array("Q"))
             self.counts.sent = echoed.sent + echoed.packets
             self.counts.packets = 2 * echoed.packets
             self.counts.payload_bytes = 2 * echoed.payload_bytes
@@ -121,15 +121,15 @@ class Udp(LinkWorkload):
     def start_receiving(self, stream: int) -> None:
         self._stream = stream
         self._sockets = [self._sink(FIRST_PORT + i) for i in range(self.settings.streams)]
-        self._tallies = [Tally(stream) for _ in self._sockets]
+        self._stats = [RxStats(stream) for _ in self._sockets]
         self._receivers = self._on_every_stream(
             lambda i: _load.receive_datagrams(
-                self._sockets[i].fileno(), self._tallies[i].words, self.settings.size
+                self._sockets[i].fileno(), self._stats[i].words, self.settings.size
             )
         )
 
     def send(self, seconds: float) -> None:
-        if self.leads or self.setup.cell.workload == "bidirectional":
+        if self.is_client or self.setup.cell.workload == "bidirectional":
             size = self.settings.size
             rate = self.bytes_per_second / size / self.settings.streams
             senders = self._on_every_stream(
@@ -140,12 +140,10 @@ class Udp(LinkWorkload):
             self.counts.sent = sum(sender.result() for sender in senders)
 
     def stop_receiving(self) -> None:
-        for sink, receiver, tally in zip(
-            self._sockets, self._receivers, self._tallies, strict=True
-        ):
+        for sink, receiver, stats in zip(self._sockets, self._receivers, self._stats, strict=True):
             _shut_down(sink)
             receiver.result()
-            tally.add_to(self.counts)
+            stats.add_to(self.counts)
             memory = sink.getsockopt(socket.SOL_SOCKET, SO_MEMINFO, _MEMINFO.size)
             self.counts.sink_drops += _MEMINFO.unpack(memory)[0]
             sink.close()
@@ -162,25 +160,25 @@ class Udp(LinkWorkload):
 class Tcp(LinkWorkload):
     def connect(self, peer: str) -> None:
         super().connect(peer)
-        if not self.leads:
+        if not self.is_client:
             self._listener = self._socket(socket.SOCK_STREAM)
             self._listener.bind((self._here, FIRST_PORT))
             self._listener.listen(self.settings.streams)
 
     def start_receiving(self, stream: int) -> None:
-        self._tallies = [Tally(stream) for _ in range(self.settings.streams)]
-        self._receivers = [] if self.leads else self._on_every_stream(self._receive)
+        self._stats = [RxStats(stream) for _ in range(self.settings.streams)]
+        self._receivers = [] if self.is_client else self._on_every_stream(self._receive)
 
     def send(self, seconds: float) -> None:
-        if self.leads:
-            sockets = [self._socket(socket.SOCK_STREAM) for _ in self._tallies]
+        if self.is_client:
+            sockets = [self._socket(socket.SOCK_STREAM) for _ in self._stats]
             senders = self._on_every_stream(lambda i: self._send(sockets[i], seconds))
             self.counts.resent = sum(sender.result() for sender in senders)
 
     def stop_receiving(self) -> None:
-        for receiver, tally in zip(self._receivers, self._tallies, strict=False):
+        for receiver, stats in zip(self._receivers, self._stats, strict=False):
             receiver.result()
-            tally.add_to(self.counts)
+            stats.add_to(self.counts)
 
     def _send(self, connection: socket.socket, seconds: float) -> int:
         connection.connect((self._there, FIRST_PORT))
@@ -192,8 +190,8 @@ class Tcp(LinkWorkload):
 
     def _receive(self, stream: int) -> int:
         with self._listener.accept()[0] as connection:
-            received = _load.receive_bytes(connection.fileno(), self._tallies[stream].words)
-            self._tallies[stream].set_packets(*self._tcp_info(connection)[1:])
+            received = _load.receive_bytes(connection.fileno(), self._stats[stream].words)
+            self._stats[stream].set_packets(*self._tcp_info(connection)[1:])
             return received
 
     @staticmethod
@@ -206,14 +204,14 @@ class Iperf3(LinkWorkload):
     """The udp or tcp workload with another's generator, to check ours against."""
 
     def start_receiving(self, stream: int) -> None:
-        if not self.leads:
+        if not self.is_client:
             command = ["iperf3", "--server", "--one-off", "--forceflush", "--bind", self._here]
             self._server = self._namespace.popen(command, stdout=subprocess.PIPE)
             assert self._server.stdout
             self._server.stdout.readline()  # it first speaks when it listens
 
     def send(self, seconds: float) -> None:
-        if not self.leads:
+        if not self.is_client:
             return
         settings, start = self.settings, time.monotonic()
         command = ["iperf3", "--json", "--client", self._there, f"--time={math.ceil(seconds)}"]
@@ -229,7 +227,7 @@ class Iperf3(LinkWorkload):
         self.counts.payload_bytes = received["bytes"]
 
     def stop_receiving(self) -> None:
-        if not self.leads:
+        if not self.is_client:
             self._server.kill()
             self._server.communicate()
 

@@ -1,0 +1,1 @@
+"""The processes that hold the ends of a link: starting them, finding them, talking to them."""

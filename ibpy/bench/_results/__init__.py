@@ -1,0 +1,1 @@
+"""What a run measured, what follows from that, and the file that holds it."""

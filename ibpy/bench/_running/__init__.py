@@ -1,0 +1,1 @@
+"""The coordinator: takes the nodes through a plan, and keeps what they measure."""

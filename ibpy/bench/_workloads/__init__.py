@@ -1,0 +1,1 @@
+"""The load that a node makes and checks: through the IP link, or on a bare queue pair."""
