@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -63,3 +65,44 @@ class CompletionError(Error):
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         """Only the message crosses to another process."""
         return type(self), self.args
+
+
+class system_errors:
+    """Makes an `Error` of the system's own error in a block, which keeps its class and errno.
+
+    That is any `OSError`, or the `RuntimeError` of a thread that cannot start.
+    """
+
+    def __init__(self, failure: str) -> None:
+        self._failure = failure
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Error):
+            return
+        if isinstance(error, OSError):
+            fix = "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+            file = "" if error.filename is None else f": {error.filename!r}"
+            message = f"{self._failure}: {error.strerror or error}{file}{fix}"
+            arguments = (message,) if error.errno is None else (error.errno, message)
+            raise _system_error(type(error), *arguments) from error
+        if type(error) is RuntimeError and "new thread" in str(error):
+            raise _system_error(RuntimeError, f"{self._failure}; raise `ulimit -u`") from error
+
+
+def _system_error(kind: type, *arguments: object) -> Exception:
+    return _also_an_error(kind)(*arguments)
+
+
+@cache
+def _also_an_error(kind: type) -> type[Exception]:
+    if kind is OSError:
+        return VerbsError
+    base = VerbsError if issubclass(kind, OSError) else Error
+    return type(
+        kind.__name__,
+        (base, kind),
+        {"__module__": "ibpy", "__reduce__": lambda self: (_system_error, (kind, *self.args))},
+    )

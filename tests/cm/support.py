@@ -2,16 +2,8 @@
 
 import contextlib
 import json
-import multiprocessing
-import os
-import signal
 import socket
 import subprocess
-import threading
-import traceback
-import warnings
-from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pytest
@@ -19,8 +11,6 @@ import pytest
 import ibpy
 import ibpy.cm
 import ibpy.lab
-from ibpy.cm._devices import _pool
-from tests.waiting import eventually
 
 PATIENCE = 60
 LAB = ibpy.lab.current()
@@ -88,63 +78,3 @@ class Net:
     def pair(self, listening=None, **connecting):
         listener = self.listen(**listening or {})
         return self.connect(listener, **connecting), self.accept(listener)
-
-
-def census():
-    """This process's descriptors and threads, and what is open on the devices that cm opened."""
-    targets = []
-    for fd in os.listdir("/proc/self/fd"):  # noqa: PTH208
-        with contextlib.suppress(OSError):
-            targets.append(os.readlink(f"/proc/self/fd/{fd}").partition(":[")[0])  # noqa: PTH115
-    objects = [str(child) for device in _pool._users for child in device._living_children()]
-    objects += map(str, _pool._users.elements())
-    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("ibpy-")]
-    return {"descriptors": sorted(targets), "objects": sorted(objects), "threads": sorted(threads)}
-
-
-@contextlib.contextmanager
-def nothing_left_behind():
-    """Threads that are winding down get time to do so; the garbage collector gets no say."""
-
-    def quiet():
-        return not {"ibpy-connect", "ibpy-handshake", "ibpy-disconnect"} & {
-            thread.name for thread in threading.enumerate()
-        }
-
-    eventually(quiet)
-    before = census()
-    yield
-    with suppress(AssertionError):  # the next line says what is left
-        eventually(lambda: not _surplus(census(), before))
-    assert not _surplus(census(), before)
-
-
-def _surplus(after, before):
-    return {
-        kind: extra
-        for kind in after
-        if (extra := list((Counter(after[kind]) - Counter(before[kind])).elements()))
-    }
-
-
-@contextlib.contextmanager
-def forked(function):
-    """Runs `function(pipe)` in a child, and gives its pid and the other end of the pipe."""
-    ours, theirs = multiprocessing.Pipe()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pid = os.fork()
-    if pid == 0:
-        try:
-            ours.close()
-            function(theirs)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
-    theirs.close()
-    try:
-        yield pid, ours
-    finally:
-        ours.close()
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)

@@ -5,8 +5,9 @@ import pytest
 
 import ibpy
 import ibpy.cm
+from tests.leaks import nothing_left_behind
 
-from .support import PATIENCE, nothing_left_behind, post_receive
+from .support import PATIENCE, post_receive
 
 
 def test_one_loop_serves_and_connects_several_clients(net):

@@ -13,8 +13,9 @@ import ibpy
 import ibpy.cm
 from ibpy._rdmacm import identifier as _rdmacm
 from ibpy.cm import _rdmacm as provider
+from tests.processes import forked
 
-from .support import PATIENCE, carries, forked, ip, post_receive
+from .support import PATIENCE, carries, ip, post_receive
 
 guest = pytest.mark.guest
 

@@ -17,9 +17,10 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy import Access, QPState, Status
+from tests.processes import forked
 from tests.waiting import eventually
 
-from .support import PATIENCE, carries, forked, post_receive
+from .support import PATIENCE, carries, post_receive
 
 EVERY_RIGHT = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ
 

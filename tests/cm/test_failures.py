@@ -13,8 +13,9 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy.cm import _addresses
+from tests.leaks import nothing_left_behind
 
-from .support import EMULATED, PATIENCE, carries, nothing_left_behind
+from .support import EMULATED, PATIENCE, carries
 
 SOMEWHERE = ("127.0.0.1", 7471)
 

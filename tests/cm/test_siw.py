@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import ibpy.cm
+from tests.processes import forked
 
-from .support import PATIENCE, forked
+from .support import PATIENCE
 
 CONNECTS = 200  # of which about one in twenty meets the gap, for a client that does not pause
 

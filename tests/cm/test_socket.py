@@ -15,9 +15,10 @@ from ibpy.cm._messages import PortGid
 from ibpy.cm._socket_paths import pair_gids
 from ibpy.lab.soft import PortSpec, SoftFabric
 from ibpy.verbs._addressing import routing as _routing
+from tests.leaks import nothing_left_behind
 from tests.waiting import eventually
 
-from .support import PATIENCE, Net, carries, ip, nothing_left_behind
+from .support import PATIENCE, Net, carries, ip
 
 SECRET = "correct horse battery staple"
 

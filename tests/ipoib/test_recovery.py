@@ -12,7 +12,7 @@ import ibpy
 from ibpy.ipoib import Interface, LinkError, Namespace
 from ibpy.ipoib._pair import linked_pair, node
 from tests.ipoib.traffic import Transfer, arrives, new_socket, ping, run
-from tests.verbs.processes import descriptors, memory_in_use
+from tests.processes import descriptors, memory_in_use
 from tests.waiting import eventually
 
 both_modes = pytest.mark.parametrize("mode", ["datagram", "connected"])

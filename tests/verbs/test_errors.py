@@ -8,7 +8,7 @@ import ibpy
 from ibpy import Access, Feature, QPState, QPType
 from ibpy.lab._loopback import connected, own_queues
 from ibpy.verbs._shim import ffi
-from tests.verbs.processes import in_fork
+from tests.processes import in_fork
 
 
 @pytest.fixture

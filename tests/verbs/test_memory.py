@@ -11,7 +11,7 @@ from ibpy import Access, QPType
 from ibpy.verbs._memory import bounce
 from ibpy.verbs._memory import region as registration
 from tests.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
-from tests.verbs.processes import in_fork
+from tests.processes import in_fork
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
 from ibpy.verbs._devices import selection
 from ibpy.verbs._library import Library
-from tests.verbs.processes import run_script
+from tests.processes import run_script
 
 
 def test_importing_loads_no_library_and_changes_no_logging():

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import ibpy
-from ibpy import Gid, _rdmacm
+from ibpy import Gid
+from ibpy._rdmacm import identifier as _rdmacm
 from ibpy._rdmacm.address import GidAddress, IpAddress, interface_of
 from ibpy._rdmacm.multicast import Groups
 from ibpy._rdmacm.route import resolve_route

@@ -8,7 +8,7 @@ import pytest
 
 import ibpy
 from ibpy import Access, QPState, QPType
-from tests.verbs.processes import descriptors, kernel_objects
+from tests.processes import descriptors, kernel_objects
 
 NONSENSE = [None, -1, 0, 2**64, 1.5, "x", b"", [], [None], object()]
 

@@ -10,7 +10,7 @@ import pytest
 import ibpy
 from ibpy import Feature, QPType
 from tests.links import PATIENCE, one
-from tests.verbs.processes import descriptors, kernel_objects, memory_in_use, run_script
+from tests.processes import descriptors, kernel_objects, memory_in_use, run_script
 
 
 def family(name):

@@ -1,8 +1,11 @@
+import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import traceback
@@ -28,6 +31,29 @@ def in_fork(function):
     assert os.waitpid(pid, 0)[1] == 0, "the child crashed"
     assert result, "the child raised"
     return pickle.loads(result)
+
+
+@contextlib.contextmanager
+def forked(function):
+    """Runs `function(pipe)` in a child, and gives its pid and the other end of the pipe."""
+    ours, theirs = multiprocessing.Pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if pid == 0:
+        try:
+            ours.close()
+            function(theirs)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        yield pid, ours
+    finally:
+        ours.close()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def run_script(source, **options):
