@@ -31,11 +31,12 @@ def python_extension(folder: str, module: str) -> Extension:
 
 
 def soft_device() -> Extension:
-    """A plain shared library that can stand in for libibverbs, or be loaded beside it."""
+    """A plain shared library that can be preloaded in place of libibverbs, or loaded beside it."""
     return Extension(
         f"ibpy.verbs.{SOFT_DEVICE}",
-        sources=files("soft/*.c"),
-        depends=files("soft/*.h") + files("soft/*.map"),
+        sources=files("soft/**/*.c"),
+        depends=files("soft/**/*.h") + files("soft/*.map"),
+        libraries=["dl"],
         extra_compile_args=[*FLAGS, "-pthread", "-fno-semantic-interposition"],
         extra_link_args=[
             "-pthread",

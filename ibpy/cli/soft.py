@@ -81,6 +81,7 @@ def command() -> None:
 @click.option("--pkey", metavar="N", multiple=True, help="Replace the P_Key table (repeatable).")
 @click.option("--reregister", is_flag=True, help="Raise CLIENT_REREGISTER.")
 @click.option("--fail-device", is_flag=True, help="Fail the whole device.")
+@click.option("--remove-device", is_flag=True, help="Unplug the device.")
 @click.option("--seconds", type=_Seconds(), help="Wait this long, then end these faults.")
 @_pid_option
 def fault(device: str, seconds: float | None, pid: int | None, **wanted: Any) -> None:
@@ -162,3 +163,5 @@ def _inject(faults: Faults, wanted: dict[str, Any]) -> None:
         faults.reregister()
     if wanted["fail_device"]:
         faults.fail_device()
+    if wanted["remove_device"]:
+        faults.remove_device()

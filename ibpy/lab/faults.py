@@ -125,6 +125,17 @@ class Faults:
         self._set_failed(True)
         self._remember("failed", partial(self._set_failed, False))
 
+    def remove_device(self) -> None:
+        """Unplugs the device: it fails as with `fail_device`, and is gone from the list of
+        devices, /dev, /sys and the network interfaces until `add_device`."""
+        self._set_removed(True)
+        self._remember("removed", self.add_device)
+
+    def add_device(self) -> None:
+        """Plugs a removed device in again, with the same name and settings. It must be opened
+        afresh."""
+        self._set_removed(False)
+
     def counters(self, sl: int | None = None) -> dict[str, int]:
         """The port's counters. See `SoftPort.counters`."""
         return self._port.counters(sl)
@@ -139,6 +150,7 @@ class Faults:
         self._set_impairment(Impairment())
         for kind in Trigger:
             self._port._set_trigger(kind, 0)
+        self.add_device()
         self._set_failed(False)
         self._port.configure(active=True)
 
@@ -199,8 +211,20 @@ class Faults:
 
     def _set_failed(self, failed: bool) -> None:
         with self._port._editing() as settings:
+            if settings.removed:
+                return
+            settings.incarnation += settings.failed and not failed
             settings.failed = failed
             if failed:
+                settings.log_event(EventType.DEVICE_FATAL)
+
+    def _set_removed(self, removed: bool) -> None:
+        with self._port._editing() as settings:
+            if settings.removed == removed:
+                return
+            settings.incarnation += 1
+            settings.removed = settings.failed = removed
+            if removed:
                 settings.log_event(EventType.DEVICE_FATAL)
 
 

@@ -26,18 +26,6 @@ static void *no_object(void)
     return NULL;
 }
 
-/* librdmacm starts by reading its kernel module's version here, and so finds that it has none. */
-static int no_file(void)
-{
-    errno = ENOENT;
-    return -1;
-}
-
-EXPORT const char *ibv_get_sysfs_path(void)
-{
-    return "/sys";
-}
-
 EXPORT bool verbs_allow_disassociate_destroy;
 
 ALIASES(nothing_to_do, ibv_dofork_range, ibv_dontfork_range, ibv_query_qp_data_in_order,
@@ -45,10 +33,16 @@ ALIASES(nothing_to_do, ibv_dofork_range, ibv_dontfork_range, ibv_query_qp_data_i
         ibv_copy_path_rec_from_kern, ibv_copy_path_rec_to_kern, ibv_copy_qp_attr_from_kern,
         verbs_register_driver_34, verbs_register_driver_57, verbs_register_driver_59, __verbs_log);
 
+static int no_file(void)
+{
+    errno = ENOENT;
+    return -1;
+}
+
+ALIASES(no_file, ibv_read_ibdev_sysfs_file);
+
 ALIASES(no_object, ibv_import_device, ibv_import_dm, ibv_import_mr, ibv_import_pd,
         ibv_reg_dmabuf_mr, _verbs_init_and_alloc_context, verbs_open_device);
-
-ALIASES(no_file, ibv_read_sysfs_file, ibv_read_ibdev_sysfs_file);
 
 ALIASES(not_supported, ibv_query_ece, ibv_set_ece, ibv_resolve_eth_l2_from_gid,
         __ioctl_final_num_attrs, execute_ioctl, ibv_cmd_advise_mr, ibv_cmd_alloc_dm,

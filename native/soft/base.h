@@ -41,6 +41,22 @@ static inline void *null_with_errno(int error)
     return NULL;
 }
 
+static inline int minus_one_with_errno(int error)
+{
+    errno = error;
+    return -1;
+}
+
+#define HASH_SEED UINT64_C(0xcbf29ce484222325)
+
+/* FNV-1a. */
+static inline uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        hash = (hash ^ ((const uint8_t *)bytes)[i]) * UINT64_C(0x100000001b3);
+    return hash;
+}
+
 static inline uint32_t roundup_pow_of_two(uint32_t least)
 {
     return least <= 1 ? 1 : 1u << (32 - __builtin_clz(least - 1));

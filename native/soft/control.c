@@ -1,6 +1,7 @@
 /* The controls that ibpy.lab.soft calls. A controller maps the fabric but takes no slot on it.
  * Functions that return int give 0 or an errno.
  */
+#include "host/host.h"
 #include "node.h"
 
 #include <sys/file.h>
@@ -87,6 +88,22 @@ EXPORT void ibpy_soft_write_port(struct fabric *fabric, unsigned port,
     nodes_refresh();
 }
 
+/* A port's first IPv4 address, and the loopback address that stands for it. False if it has none.
+ */
+EXPORT bool ibpy_soft_port_ipv4(struct fabric *fabric, unsigned port, in_addr_t out[2])
+{
+    struct port_settings settings;
+    union ibv_gid ip;
+    port_read(fabric, port, &settings);
+    for (unsigned entry = 0; entry < GID_TABLE; entry++)
+        if (port_address(&settings, port, entry, &ip) && gid_is_ipv4(&ip)) {
+            out[0] = gid_to_ipv4(&ip);
+            out[1] = address_on_loopback(fabric->shared, port, entry);
+            return true;
+        }
+    return false;
+}
+
 /* After `after` operations, `count` fail with `code`. Code 0 disarms; QP number 0 means any. */
 EXPORT void ibpy_soft_set_trigger(struct fabric *fabric, unsigned port, enum trigger_kind kind,
                                   uint32_t code, uint32_t qp_num, uint32_t after, uint32_t count)
@@ -113,7 +130,7 @@ EXPORT void ibpy_soft_counters(struct fabric *fabric, unsigned port, uint64_t ev
                                uint64_t traffic[SERVICE_LEVELS][4])
 {
     struct counters sum;
-    port_counters_sum(fabric, port, &sum);
+    port_counters_sum(fabric->shared, port, &sum);
     for (unsigned kind = 0; kind < COUNTER_KINDS; kind++)
         events[kind] = sum.events[kind];
     for (unsigned sl = 0; sl < SERVICE_LEVELS; sl++) {

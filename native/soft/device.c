@@ -1,103 +1,5 @@
-/* Listing, opening and closing devices. A device is one port of the fabric. */
+/* Opening and closing devices. */
 #include "objects.h"
-
-#include <endian.h>
-#include <stdio.h>
-
-static void release_device(struct ibv_device *ibv)
-{
-    struct device *device = (struct device *)ibv;
-    if (atomic_fetch_sub(&device->references, 1) == 1)
-        free(device);
-}
-
-static struct ibv_device *new_device(const char *path, unsigned port, uint64_t guid, int number)
-{
-    struct device *device = calloc(1, sizeof *device);
-    if (!device)
-        return NULL;
-    device->references = 1;
-    device->port = port;
-    device->guid = guid;
-    device->ibv.node_type = IBV_NODE_CA;
-    device->ibv.transport_type = IBV_TRANSPORT_IB;
-    snprintf(device->fabric_path, sizeof device->fabric_path, "%s", path);
-    snprintf(device->ibv.name, sizeof device->ibv.name, "soft%d", number);
-    snprintf(device->ibv.dev_name, sizeof device->ibv.dev_name, "soft%d", number);
-    return &device->ibv;
-}
-
-void ibv_free_device_list(struct ibv_device **list)
-{
-    for (struct ibv_device **device = list; *device; device++)
-        release_device(*device);
-    free(list);
-}
-
-static struct ibv_device **list_devices(struct fabric *fabric, const char *path, int *count)
-{
-    const char *host = getenv("SIM_HOST");
-    if (!host || !*host)
-        host = fabric->shared->default_host;
-    struct ibv_device **list = calloc(fabric->shared->port_count + 1, sizeof *list);
-    for (unsigned port = 0; list && port < fabric->shared->port_count; port++) {
-        struct port_settings settings;
-        port_read(fabric, port, &settings);
-        if (*settings.host && strncmp(settings.host, host, HOST_NAME))
-            continue;
-        if (!(list[*count] = new_device(path, port, settings.guid, *count))) {
-            ibv_free_device_list(list);
-            return NULL;
-        }
-        ++*count;
-    }
-    return list;
-}
-
-static const char *explain(int error)
-{
-    switch (error) {
-    case EACCES:
-        return "it must be a directory of this user's, with mode 0700";
-    case EPROTO:
-        return "it was not made by this version of ibpy; end the programs that use it";
-    default:
-        return strerror(error);
-    }
-}
-
-struct ibv_device **ibv_get_device_list(int *num_devices)
-{
-    char path[PATH_MAX];
-    struct fabric fabric;
-    struct ibv_device **list = NULL;
-    int count = 0, error = fabric_locate(path);
-    if (error || (error = fabric_attach(&fabric, path))) {
-        fprintf(stderr, "ibpy-soft: cannot use the fabric %s: %s\n", path, explain(error));
-    } else {
-        list = list_devices(&fabric, path, &count);
-        fabric_detach(&fabric);
-    }
-    if (num_devices)
-        *num_devices = list ? count : 0;
-    return list ? list : null_with_errno(error ? error : ENOMEM);
-}
-
-const char *ibv_get_device_name(struct ibv_device *device)
-{
-    return device->name;
-}
-
-__be64 ibv_get_device_guid(struct ibv_device *device)
-{
-    return htobe64(((struct device *)device)->guid);
-}
-
-/* This is the kernel's index, and the kernel does not know the device. */
-int ibv_get_device_index(UNUSED struct ibv_device *device)
-{
-    return -1;
-}
 
 static void read_settings(struct context *context)
 {
@@ -137,7 +39,7 @@ static int context_init(struct context *context)
     context->counters = &node->fabric.shared->counters[context->port][node->slot];
     read_settings(context);
     if (context->settings.failed)
-        return EIO;
+        return context->settings.removed ? ENODEV : EIO;
     int error = port_counters_open(&node->fabric, context->port, node->slot);
     if (error || (error = event_queue_open(&context->async)))
         return error;
@@ -181,7 +83,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *ibv)
         free(context);
         return null_with_errno(error);
     }
-    atomic_fetch_add(&device->references, 1);
+    device_get(device);
     install_verbs(context, ibv);
     return &context->verbs.context;
 }
@@ -204,7 +106,7 @@ int ibv_close_device(struct ibv_context *ibv)
     node_unlock(node);
 
     node_leave(node);
-    release_device(ibv->device);
+    device_put((struct device *)ibv->device);
     free(context);
     return 0;
 }

@@ -1,8 +1,8 @@
 /* Finding, making and mapping a fabric's directory. */
-#include "fabric.h"
+#include "host/host.h"
 
-#include <dirent.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -10,11 +10,17 @@
 #include <unistd.h>
 
 /* "ibpysof" and a version, which changes with any layout in shared memory. */
-#define MAGIC UINT64_C(0x69627079736f6602)
+#define MAGIC UINT64_C(0x69627079736f6603)
 #define FABRIC_FILE "fabric"
 #define DEFAULT_FABRIC "default"
 
-enum { DEFAULT_PORTS = 2, HOME_NAMES = 16 };
+enum {
+    DEFAULT_PORTS = 2,
+    HOME_NAMES = 16,
+    FIRST_NUMBER = 32, /* Leaves 127.0.0.0/16 alone. The last number holds the broadcast address. */
+    INCARNATIONS = 1 << 10,
+    TREE_DEPTH = 16,
+};
 
 /* Inside a user namespace everyone may be root, so the home is named for the ID outside. */
 static unsigned outer_uid(void)
@@ -56,8 +62,8 @@ int fabric_home(char path[PATH_MAX])
 /* The fabric that this process is meant to be on. */
 int fabric_locate(char path[PATH_MAX])
 {
-    const char *chosen = getenv("IBPY_SOFT_FABRIC");
-    if (chosen && *chosen) {
+    const char *chosen = host_fabric_path();
+    if (chosen) {
         if (realpath(chosen, path))
             return 0;
         int error = errno;
@@ -92,6 +98,44 @@ static struct shared_fabric *map_file(int directory, int flags, size_t reserve)
     return memory == MAP_FAILED ? null_with_errno(error) : memory;
 }
 
+/* Takes no lock. Returns NULL unless it is a fabric of this version. */
+struct shared_fabric *fabric_map_to_read(const char *path, void *in_place_of)
+{
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s/" FABRIC_FILE, path);
+    int file = open(name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+    if (file < 0)
+        return NULL;
+    struct stat status;
+    uint64_t magic;
+    void *memory = MAP_FAILED;
+    if (!fstat(file, &status) && status.st_size == sizeof(struct shared_fabric) &&
+        pread(file, &magic, sizeof magic, 0) == sizeof magic && magic == MAGIC)
+        memory = mmap(in_place_of, status.st_size, PROT_READ,
+                      MAP_SHARED | (in_place_of ? MAP_FIXED : 0), file, 0);
+    close(file);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+static int remove_below_top(const char *path, UNUSED const struct stat *status, UNUSED int type,
+                            struct FTW *place)
+{
+    if (place->level)
+        remove(path);
+    return 0;
+}
+
+static void empty_directory(const char *path)
+{
+    nftw(path, remove_below_top, TREE_DEPTH, FTW_DEPTH | FTW_PHYS);
+}
+
+void remove_tree(const char *path)
+{
+    empty_directory(path);
+    rmdir(path);
+}
+
 int fabric_create(const char *path, const struct port_settings *ports, unsigned count,
                   const char *default_host)
 {
@@ -102,12 +146,18 @@ int fabric_create(const char *path, const struct port_settings *ports, unsigned 
         return errno;
     size_t used = offsetof(struct shared_fabric, ports) + count * sizeof(struct shared_port);
     struct shared_fabric *shared = map_file(directory, O_CREAT | O_EXCL, used);
-    int error = shared ? 0 : errno;
+    struct stat status;
+    int error = shared && !fstat(directory, &status) ? 0 : errno;
     close(directory);
-    if (!shared)
+    if (error)
         return error;
-    for (unsigned port = 0; port < count; port++)
+    /* tmpfs numbers its inodes in sequence, so fabrics that exist together hardly ever collide. */
+    shared->number = FIRST_NUMBER + status.st_ino % (FABRIC_NUMBERS - 1 - FIRST_NUMBER);
+    for (unsigned port = 0; port < count; port++) {
         shared->ports[port].settings[0] = ports[port];
+        shared->ports[port].settings[0].incarnation = shared->number * INCARNATIONS;
+    }
+    interfaces_record(shared);
     snprintf(shared->default_host, HOST_NAME, "%s", default_host);
     shared->port_count = count;
     shared->magic = MAGIC;
@@ -126,13 +176,7 @@ static bool is_default_fabric(const char *path)
 /* The first process to attach resets the default fabric, so that no fault outlives its users. */
 static int renew_default_fabric(const char *path)
 {
-    DIR *listing = opendir(path);
-    if (!listing)
-        return errno;
-    for (struct dirent *entry; (entry = readdir(listing));)
-        unlinkat(dirfd(listing), entry->d_name, 0);
-    closedir(listing);
-
+    empty_directory(path);
     struct port_settings ports[DEFAULT_PORTS];
     for (unsigned port = 0; port < DEFAULT_PORTS; port++)
         port_defaults(port, &ports[port]);

@@ -13,6 +13,12 @@
 
 #include <limits.h>
 
+#define FABRIC_VARIABLE "IBPY_SOFT_FABRIC"
+#define DEVICE_NAME "soft%u"
+#define NODE_NAME "uverbs%u"
+#define FIRMWARE_VERSION "1.0.0"
+#define PORT_RATE "40 Gb/sec (4X QDR)" /* As in port_attributes. */
+
 enum {
     SLOTS = 256,
     FIRST_SLOT = 1,  /* A slot is the top byte of a QP number, and QPs 0, 1 and */
@@ -25,6 +31,9 @@ enum {
     EVENT_LOG = 64,
     GROUP_BUCKETS = 256,
     SERVICE_LEVELS = 16,
+    FABRIC_NUMBERS = 1 << 13,
+    MAX_HOST_ADDRESSES = 256,
+    FIRST_IFINDEX = 32000, /* Far above a real one, yet some programs keep it in a short. */
 };
 
 /* What happens to the packets that a port sends. Chances are from 0 to 1. */
@@ -46,6 +55,8 @@ struct port_settings {
     uint16_t lid, sm_lid, mtu;
     uint8_t sm_sl;
     bool infiniband, active, failed;
+    bool removed;         /* A device that is removed has failed too. */
+    uint32_t incarnation; /* Incremented when it is removed, and when it works again. */
     struct impairment impairment;
     uint32_t event_count;
     uint8_t events[EVENT_LOG]; /* The latest ones, as a ring of enum ibv_event_type. */
@@ -126,6 +137,8 @@ struct doorbell {
 struct shared_fabric {
     uint64_t magic;
     uint32_t port_count;
+    uint32_t number; /* Tells it from other fabrics: see host/addresses.c. */
+    uint64_t host_addresses[MAX_HOST_ADDRESSES]; /* See interfaces_record. */
     char default_host[HOST_NAME];
     _Atomic uint32_t revision; /* Incremented when nodes must reread the rest. */
     _Atomic uint32_t capture;  /* Odd while packets are to be appended to capture_path. */
@@ -154,7 +167,7 @@ static inline void slot_set_remove(_Atomic uint64_t *set, unsigned slot)
     atomic_fetch_and(&set[slot / 64], ~(UINT64_C(1) << slot % 64));
 }
 
-static inline bool slot_set_has(_Atomic uint64_t *set, unsigned slot)
+static inline bool slot_set_has(const _Atomic uint64_t *set, unsigned slot)
 {
     return LOAD(set[slot / 64]) >> slot % 64 & 1;
 }
@@ -171,6 +184,33 @@ static inline unsigned slot_set_pop(uint64_t *set)
     return 0;
 }
 
+static inline unsigned port_count(const struct shared_fabric *shared)
+{
+    unsigned count = shared->port_count;
+    return MIN(count, MAX_PORTS);
+}
+
+/* The current settings in place, for a reader that cannot write. Unlike port_read, it may show
+ * parts of two versions if they change twice meanwhile. */
+static inline const struct port_settings *port_peek(const struct shared_fabric *shared,
+                                                    unsigned port)
+{
+    return &shared->ports[port].settings[atomic_load(&shared->ports[port].version) % 2];
+}
+
+/* The index of the port's network interface. */
+static inline unsigned port_ifindex(unsigned port)
+{
+    return FIRST_IFINDEX + port;
+}
+
+/* What ibv_get_device_index gives. librdmacm keeps a device open for as long as this is the same,
+ * so it differs between fabrics and between incarnations. */
+static inline int port_device_index(const struct port_settings *settings, unsigned port)
+{
+    return (settings->incarnation * MAX_PORTS + port) & INT_MAX;
+}
+
 /* Functions that return int give 0 or an errno, unless they say otherwise. */
 
 /* fabric.c */
@@ -181,13 +221,22 @@ int fabric_create(const char *path, const struct port_settings *ports, unsigned 
 int fabric_attach(struct fabric *fabric, const char *path);
 void fabric_close_files(struct fabric *fabric);
 void fabric_detach(struct fabric *fabric);
+struct shared_fabric *fabric_map_to_read(const char *path, void *in_place_of);
+void remove_tree(const char *path);
 
 /* port.c */
+union ibv_gid default_address(unsigned port);
 void port_defaults(unsigned index, struct port_settings *settings);
 uint32_t port_read(struct fabric *fabric, unsigned port, struct port_settings *settings);
 void port_write(struct fabric *fabric, unsigned port, const struct port_settings *settings);
 int port_counters_open(struct fabric *fabric, unsigned port, unsigned slot);
-void port_counters_sum(struct fabric *fabric, unsigned port, struct counters *sum);
+void port_counters_sum(const struct shared_fabric *shared, unsigned port, struct counters *sum);
+bool port_is_visible(const struct shared_fabric *shared, const struct port_settings *settings);
+bool port_address(const struct port_settings *settings, unsigned port, unsigned index,
+                  union ibv_gid *out);
+unsigned pkey_table_length(const struct port_settings *settings);
+struct ibv_port_attr port_attributes(const struct port_settings *settings,
+                                     const struct counters *counters);
 
 /* slot.c */
 int slot_claim(struct fabric *fabric, unsigned *slot);

@@ -13,7 +13,6 @@ enum {
     MAX_CQE = 1 << 22,
     MAX_KEYS = 1 << 20,
     MAX_RD_ATOMIC = 16,
-    MAX_MESSAGE = 1 << 30,
     MAX_GROUP_ATTACHMENTS = 8192,
 };
 
@@ -34,8 +33,10 @@ struct event_source {
 struct device {
     struct ibv_device ibv;
     void *provider_data[8]; /* Zeros where libmlx5 looks to tell whether a device is its own. */
-    _Atomic unsigned references;
+    struct list entry;
+    unsigned references;
     unsigned port;
+    int index;
     uint64_t guid;
     char fabric_path[PATH_MAX];
 };
@@ -292,12 +293,15 @@ static inline bool is_local(enum ibv_wr_opcode opcode)
     return opcode == IBV_WR_BIND_MW || opcode == IBV_WR_LOCAL_INV;
 }
 
+/* device_list.c */
+void device_get(struct device *device);
+void device_put(struct device *device);
+
 /* device.c */
 void context_refresh(struct context *context);
 
 /* query.c */
 void query_install(struct verbs_context *verbs);
-unsigned pkey_table_length(const struct port_settings *settings);
 
 /* events.c */
 int event_queue_open(struct event_queue *queue);

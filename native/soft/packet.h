@@ -5,6 +5,7 @@
 
 enum {
     MAX_MTU = 4096,
+    MAX_MESSAGE = 1 << 30,
     GRH_BYTES = 40,
     MULTICAST_QP = 0xffffff,
     FIRST_MULTICAST_LID = 0xc000,

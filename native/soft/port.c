@@ -1,8 +1,22 @@
 /* A port's settings and counters in shared memory. */
 #include "fabric.h"
+#include "packet.h"
 
 #include <endian.h>
 #include <fcntl.h>
+
+enum {
+    NUMBERED_PORTS = 254,
+    WIDTH_4X = 2,
+    SPEED_10_GBPS = 4,
+    PHYSICAL_DISABLED = 3,
+    PHYSICAL_LINK_UP = 5,
+};
+
+union ibv_gid default_address(unsigned port)
+{
+    return (union ibv_gid){.raw = {[10] = 0xff, 0xff, 192, 0, 2, port + 1}};
+}
 
 /* A RoCE v2 port shaped like rxe's: GID 0 is link-local and GID 1 is IPv4. */
 void port_defaults(unsigned index, struct port_settings *settings)
@@ -11,10 +25,59 @@ void port_defaults(unsigned index, struct port_settings *settings)
     *settings = (struct port_settings){
         .guid = guid,
         .gids = {{.global = {htobe64(UINT64_C(0xfe80) << 48), htobe64(guid)}},
-                 {.raw = {[10] = 0xff, 0xff, 192, 0, 2, index + 1}}},
+                 default_address(index)},
         .pkeys = {0xffff},
         .mtu = 4096,
         .active = true,
+    };
+}
+
+bool port_is_visible(const struct shared_fabric *shared, const struct port_settings *settings)
+{
+    const char *host = getenv("SIM_HOST");
+    return !*settings->host ||
+           !strncmp(settings->host, host && *host ? host : shared->default_host, HOST_NAME);
+}
+
+/* One of the port's IP addresses, by an index below GID_TABLE. A RoCE port's are its GIDs. An
+ * InfiniBand port has one, as if IPoIB were up. */
+bool port_address(const struct port_settings *settings, unsigned port, unsigned index,
+                  union ibv_gid *out)
+{
+    *out = settings->infiniband ? default_address(port) : settings->gids[index];
+    return settings->infiniband ? !index && port < NUMBERED_PORTS : !gid_is_empty(out);
+}
+
+unsigned pkey_table_length(const struct port_settings *settings)
+{
+    unsigned length = PKEY_TABLE;
+    while (!settings->infiniband && length > 1 && !settings->pkeys[length - 1])
+        length--;
+    return length;
+}
+
+struct ibv_port_attr port_attributes(const struct port_settings *settings,
+                                     const struct counters *counters)
+{
+    return (struct ibv_port_attr){
+        .state = settings->active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+        .phys_state = settings->active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
+        .link_layer = settings->infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
+        .flags = settings->infiniband ? 0 : IBV_QPF_GRH_REQUIRED,
+        .port_cap_flags = settings->infiniband ? IBV_PORT_CLIENT_REG_SUP : IBV_PORT_IP_BASED_GIDS,
+        .max_mtu = IBV_MTU_4096,
+        .active_mtu = __builtin_ctz(settings->mtu | MAX_MTU) - 7,
+        .max_msg_sz = MAX_MESSAGE,
+        .gid_tbl_len = GID_TABLE,
+        .pkey_tbl_len = pkey_table_length(settings),
+        .bad_pkey_cntr = counters->events[COUNT_dropped_bad_pkey],
+        .qkey_viol_cntr = counters->events[COUNT_dropped_bad_qkey],
+        .lid = settings->lid,
+        .sm_lid = settings->sm_lid,
+        .sm_sl = settings->sm_sl,
+        .max_vl_num = 1,
+        .active_width = WIDTH_4X,
+        .active_speed = SPEED_10_GBPS,
     };
 }
 
@@ -49,19 +112,19 @@ int port_counters_open(struct fabric *fabric, unsigned port, unsigned slot)
     return error;
 }
 
-static void add_traffic(struct traffic *sum, struct traffic *part)
+static void add_traffic(struct traffic *sum, const struct traffic *part)
 {
     STORE(sum->packets, LOAD(sum->packets) + LOAD(part->packets));
     STORE(sum->bytes, LOAD(sum->bytes) + LOAD(part->bytes));
 }
 
-void port_counters_sum(struct fabric *fabric, unsigned port, struct counters *sum)
+void port_counters_sum(const struct shared_fabric *shared, unsigned port, struct counters *sum)
 {
     *sum = (struct counters){0};
     for (unsigned slot = FIRST_SLOT; slot <= LAST_SLOT; slot++) {
-        if (!slot_set_has(fabric->shared->ports[port].counter_slots, slot))
+        if (!slot_set_has(shared->ports[port].counter_slots, slot))
             continue;
-        struct counters *part = &fabric->shared->counters[port][slot];
+        const struct counters *part = &shared->counters[port][slot];
         for (unsigned kind = 0; kind < COUNTER_KINDS; kind++)
             STORE(sum->events[kind], LOAD(sum->events[kind]) + LOAD(part->events[kind]));
         for (unsigned sl = 0; sl < SERVICE_LEVELS; sl++) {

@@ -1,4 +1,5 @@
 /* What a device says about itself and its port. */
+#include "host/host.h"
 #include "objects.h"
 
 #include <endian.h>
@@ -7,20 +8,10 @@
 
 enum {
     UNLIMITED = 1 << 24,
-    WIDTH_4X = 2,
-    SPEED_10_GBPS = 4,
-    PHYSICAL_DISABLED = 3,
-    PHYSICAL_LINK_UP = 5,
+    VENDOR_ID = 0x02ba55, /* Locally administered, so no vendor has it. The GUIDs begin with it. */
+    PART_ID = 1,
     CLOCK_KHZ = 1000000, /* Timestamps are nanoseconds of CLOCK_MONOTONIC. */
 };
-
-unsigned pkey_table_length(const struct port_settings *settings)
-{
-    unsigned length = PKEY_TABLE;
-    while (!settings->infiniband && length > 1 && !settings->pkeys[length - 1])
-        length--;
-    return length;
-}
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
@@ -28,7 +19,9 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
     if (!node)
         return EIO;
     *attr = (struct ibv_device_attr){
-        .fw_ver = "1.0.0",
+        .fw_ver = FIRMWARE_VERSION,
+        .vendor_id = VENDOR_ID,
+        .vendor_part_id = PART_ID,
         .node_guid = ibv_get_device_guid(context->device),
         .sys_image_guid = ibv_get_device_guid(context->device),
         .max_mr_size = UINT64_MAX,
@@ -110,27 +103,8 @@ static int query_port(struct ibv_context *ibv, uint8_t port, struct ibv_port_att
     int error = read_port(ibv, port, &settings);
     if (error)
         return error;
-    port_counters_sum(&context_of(ibv)->node->fabric, context_of(ibv)->port, &counters);
-    struct ibv_port_attr attr = {
-        .state = settings.active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
-        .phys_state = settings.active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
-        .link_layer = settings.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
-        .flags = settings.infiniband ? 0 : IBV_QPF_GRH_REQUIRED,
-        .port_cap_flags = settings.infiniband ? IBV_PORT_CLIENT_REG_SUP : IBV_PORT_IP_BASED_GIDS,
-        .max_mtu = IBV_MTU_4096,
-        .active_mtu = __builtin_ctz(settings.mtu) - 7,
-        .max_msg_sz = MAX_MESSAGE,
-        .gid_tbl_len = GID_TABLE,
-        .pkey_tbl_len = pkey_table_length(&settings),
-        .bad_pkey_cntr = counters.events[COUNT_dropped_bad_pkey],
-        .qkey_viol_cntr = counters.events[COUNT_dropped_bad_qkey],
-        .lid = settings.lid,
-        .sm_lid = settings.sm_lid,
-        .sm_sl = settings.sm_sl,
-        .max_vl_num = 1,
-        .active_width = WIDTH_4X,
-        .active_speed = SPEED_10_GBPS,
-    };
+    port_counters_sum(context_of(ibv)->node->fabric.shared, context_of(ibv)->port, &counters);
+    struct ibv_port_attr attr = port_attributes(&settings, &counters);
     copy_out(out, size, &attr, sizeof attr);
     return 0;
 }
@@ -141,13 +115,16 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     return query_port(context, port, (struct ibv_port_attr *)attr, oldest_size);
 }
 
-static struct ibv_gid_entry gid_entry(const struct port_settings *settings, uint32_t index)
+static struct ibv_gid_entry gid_entry(struct ibv_context *context,
+                                      const struct port_settings *settings, uint32_t index)
 {
     return (struct ibv_gid_entry){
         .gid = settings->gids[index],
         .gid_index = index,
         .port_num = PORT_NUMBER,
         .gid_type = settings->infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
+        .ndev_ifindex =
+            settings->infiniband ? 0 : interfaces_index_for_program(context_of(context)->port),
     };
 }
 
@@ -158,7 +135,7 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index
     int error = flags || index >= GID_TABLE ? EINVAL : read_port(context, port, &settings);
     if (error)
         return error;
-    struct ibv_gid_entry entry = gid_entry(&settings, index);
+    struct ibv_gid_entry entry = gid_entry(context, &settings, index);
     copy_out(out, size, &entry, sizeof entry);
     return gid_is_empty(&entry.gid) ? ENODATA : 0;
 }
@@ -172,7 +149,7 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
         return -error;
     size_t found = 0;
     for (uint32_t index = 0; index < GID_TABLE; index++) {
-        struct ibv_gid_entry entry = gid_entry(&settings, index);
+        struct ibv_gid_entry entry = gid_entry(context, &settings, index);
         if (gid_is_empty(&entry.gid))
             continue;
         if (found == room)
@@ -182,19 +159,12 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
     return found;
 }
 
-/* The older queries return -1 and set errno. */
-static int minus_one(int error)
-{
-    errno = error;
-    return -1;
-}
-
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
     struct ibv_gid_entry entry;
     int error = _ibv_query_gid_ex(context, port, index, &entry, 0, sizeof entry);
     if (error && error != ENODATA)
-        return minus_one(error);
+        return minus_one_with_errno(error);
     *gid = entry.gid;
     return 0;
 }
@@ -205,7 +175,7 @@ EXPORT int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigne
     struct port_settings settings;
     int error = index >= GID_TABLE ? EINVAL : read_port(context, port, &settings);
     if (error)
-        return minus_one(error);
+        return minus_one_with_errno(error);
     *type = !settings.infiniband;
     return 0;
 }
@@ -215,7 +185,7 @@ int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 
     struct port_settings settings;
     int error = read_port(context, port, &settings);
     if (error || (unsigned)index >= pkey_table_length(&settings))
-        return minus_one(error ? error : EINVAL);
+        return minus_one_with_errno(error ? error : EINVAL);
     *pkey = htobe16(settings.pkeys[index]);
     return 0;
 }
@@ -227,7 +197,7 @@ int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 pkey)
     for (unsigned index = 0; !error && index < pkey_table_length(&settings); index++)
         if (settings.pkeys[index] == be16toh(pkey))
             return index;
-    return minus_one(error ? error : ENOENT);
+    return minus_one_with_errno(error ? error : ENOENT);
 }
 
 void query_install(struct verbs_context *verbs)

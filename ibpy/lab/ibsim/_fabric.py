@@ -52,10 +52,11 @@ class IBSim(LocalFabric):
                 managers = [_start_master(stack, simulator, hosts)]
             pids = zip(_PID_VARIABLES, (str(manager.pid) for manager in managers), strict=False)
             mirror = stack.enter_context(Mirror(simulator, managers, files, host))
+            variables = mirror.environment()
             yield {
-                **mirror.environment(),
+                **variables,
                 **lab_environment("ibsim", ["soft0"]),
-                **simulator.environment(host),
+                **simulator.environment(host, variables["LD_PRELOAD"]),
                 **dict(pids),
                 "IBPY_IBSIM_DIR": str(folder),
                 "IBPY_IBSIM_CONSOLE": str(simulator.console),

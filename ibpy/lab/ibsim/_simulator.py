@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab.ibsim._files import TOPOLOGY
+from ibpy.lab.soft._environment import without_fabric
 
 DAEMON_TIMEOUT = 30.0
 """Seconds for a daemon to start or to answer."""
@@ -68,21 +69,26 @@ class Simulator:
         with self._console, self._log, self._process:
             kill_daemon(self._process)
 
-    def environment(self, host: str) -> dict[str, str]:
-        """What attaches a process to a host. An empty server name keeps it off the network."""
-        preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-        others = [library for library in preloaded if "libumad2sim" not in library]
+    def environment(self, host: str, preloaded: str) -> dict[str, str]:
+        """What attaches a process to a host. An empty server name keeps it off the network.
+
+        The shim claims all of /sys/class/infiniband, so it comes after the embedded device.
+        """
+        others = [name for name in preloaded.replace(":", " ").split() if "libumad2sim" not in name]
         return {
-            "LD_PRELOAD": ":".join([str(self._shim), *others]),
+            "LD_PRELOAD": ":".join([*others, str(self._shim)]),
             "IBSIM_SOCKNAME": self.folder.name,
             "IBSIM_SERVER_NAME": "",
             "SIM_HOST": host,
         }
 
     def daemon_environment(self, host: str | None = None) -> dict[str, str]:
-        attachment = self.environment(host) if host else {"IBSIM_SOCKNAME": self.folder.name}
+        plain = without_fabric(os.environ)
+        attachment = {"IBSIM_SOCKNAME": self.folder.name}
+        if host:
+            attachment = self.environment(host, plain.get("LD_PRELOAD", ""))
         inherited = ("IBSIM_", "SIM_", "LD_PRELOAD")
-        return {k: v for k, v in os.environ.items() if not k.startswith(inherited)} | attachment
+        return {k: v for k, v in plain.items() if not k.startswith(inherited)} | attachment
 
     def ports(self) -> list[HostPort]:
         """Reads every host's PortInfo, also that of a host which no packet can reach."""

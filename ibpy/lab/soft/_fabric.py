@@ -15,12 +15,11 @@ from typing import Self
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, printable, quoted
 from ibpy.lab._errors import LabError
+from ibpy.lab.soft._environment import VARIABLE, environment_for
 from ibpy.lab.soft._handle import Handle
-from ibpy.lab.soft._native import LIBRARY, MAX_PORTS, Settings, check, controls, read_path
+from ibpy.lab.soft._native import MAX_PORTS, Settings, check, controls, read_path
 from ibpy.lab.soft._port import SoftPort, read_settings
 from ibpy.lab.soft._spec import PortSpec, encode_host, store
-
-VARIABLE = "IBPY_SOFT_FABRIC"
 
 _PRIVATE = "private-"
 _MAPPED_FABRIC = re.compile(r" rw-s .*? (/.*)/fabric$", re.MULTILINE)
@@ -130,15 +129,8 @@ class SoftFabric:
         raise InvalidArgument(f"the embedded fabric has no {quoted(name)}; choose from {choices}")
 
     def environment(self) -> dict[str, str]:
-        """The variables that put any verbs program on this fabric, in place of real devices."""
-        with suppress(FileExistsError):
-            (self.directory / "libibverbs.so.1").symlink_to(LIBRARY)
-        search_path = filter(None, [str(self.directory), os.environ.get("LD_LIBRARY_PATH")])
-        return {
-            VARIABLE: str(self.directory),
-            "LD_LIBRARY_PATH": os.pathsep.join(search_path),
-            "IBPY_DEVICE": "soft0",
-        }
+        """The variables that put any RDMA program on this fabric, in place of real devices."""
+        return environment_for(self.directory)
 
     @contextmanager
     def activated(self) -> Iterator[Self]:

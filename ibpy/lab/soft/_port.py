@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from ipaddress import IPv4Address
 from typing import Any
 
 from ibpy._errors import InvalidArgument
@@ -96,6 +97,23 @@ class SoftPort:
             return dict(zip(_TRAFFIC, by_sl[in_range("sl", sl, 0, 15)], strict=True))
         totals = map(sum, zip(*by_sl, strict=True))
         return dict(zip([*_TRAFFIC, *names], [*totals, *events], strict=True))
+
+    @property
+    def _address(self) -> str | None:
+        """Its first IPv4 address."""
+        return self._ipv4_addresses()[0]
+
+    @property
+    def _loopback_address(self) -> str | None:
+        """Where a process outside the lab reaches a socket that is bound to `_address`."""
+        return self._ipv4_addresses()[1]
+
+    def _ipv4_addresses(self) -> tuple[str, str] | tuple[None, None]:
+        pair = ctypes.create_string_buffer(8)
+        with self._handle.reading() as handle:
+            if not controls().port_ipv4(handle, self._index, pair):
+                return None, None
+        return str(IPv4Address(pair.raw[:4])), str(IPv4Address(pair.raw[4:]))
 
     def _read(self) -> Settings:
         with self._handle.reading() as handle:

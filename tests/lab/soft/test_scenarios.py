@@ -16,7 +16,7 @@ from ibpy.lab.faults import Faults
 from tests.lab.soft.support import need
 
 HERE = Path(__file__).parent
-SOURCES = [*HERE.glob("scenarios/*.c"), *HERE.parents[2].glob("native/soft/*.c")]
+SOURCES = [*HERE.glob("scenarios/*.c"), *HERE.parents[2].glob("native/soft/**/*.c")]
 SCENARIOS = sorted(
     name for file in SOURCES for name in re.findall(r"^SCENARIO\((\w+)\)", file.read_text(), re.M)
 )
