@@ -55,7 +55,7 @@ static void install_verbs(struct context *context, struct ibv_device *device)
     verbs->sz = sizeof *verbs;
     verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
     verbs->context.device = device;
-    verbs->context.cmd_fd = -1;
+    verbs->context.cmd_fd = context->async.fd; /* Programs dup it, to learn that import fails. */
     verbs->context.async_fd = context->async.fd;
     verbs->context.num_comp_vectors = COMP_VECTORS;
     pthread_mutex_init(&verbs->context.mutex, NULL);

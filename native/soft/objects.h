@@ -16,6 +16,17 @@ enum {
     MAX_GROUP_ATTACHMENTS = 8192,
 };
 
+/* verbs.h has these only from rdma-core 44 on. */
+#define WR_ATOMIC_WRITE ((enum ibv_wr_opcode)15)
+#define WC_ATOMIC_WRITE ((enum ibv_wc_opcode)9)
+enum { WITH_ATOMIC_WRITE = 1 << 12 };
+
+struct qp_ex_44 {
+    char older[offsetof(struct ibv_qp_ex, wr_abort) + sizeof(void *)];
+    void (*wr_atomic_write)(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t address,
+                            const void *data);
+};
+
 /* Events not yet read. `fd` is a semaphore eventfd that counts them. */
 struct event_queue {
     int fd;
@@ -218,6 +229,7 @@ struct qp {
     union {
         struct ibv_qp ibv;
         struct ibv_qp_ex ex;
+        struct qp_ex_44 ex_44;
     };
     struct context *context;
     struct ibv_qp_attr attr; /* `attr.qp_state` is the state; `ibv.state` is the program's view. */

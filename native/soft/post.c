@@ -20,7 +20,7 @@ bool opcode_is_supported(enum ibv_qp_type type, enum ibv_wr_opcode opcode)
     case IBV_WR_SEND_WITH_INV:
         return type == IBV_QPT_RC;
     default:
-        return false;
+        return opcode == WR_ATOMIC_WRITE && type == IBV_QPT_RC;
     }
 }
 
@@ -38,6 +38,8 @@ static bool is_well_formed(const struct qp *qp, const struct ibv_send_wr *wr)
         return false;
     if (is_local(wr->opcode))
         return wr->opcode != IBV_WR_BIND_MW || wr->bind_mw.mw;
+    if (wr->opcode == WR_ATOMIC_WRITE)
+        return wr->num_sge == 1 && length_of(wr) == sizeof(uint64_t);
     if ((uint32_t)wr->num_sge > qp->attr.cap.max_send_sge)
         return false;
     if (wr->send_flags & IBV_SEND_INLINE &&
@@ -106,6 +108,9 @@ static enum ibv_wc_status initial_status(struct qp *qp, const struct ibv_send_wr
         return IBV_WC_LOC_QP_OP_ERR;
     if (qp->attr.qp_state == IBV_QPS_SQE || qp->attr.qp_state == IBV_QPS_ERR)
         return IBV_WC_WR_FLUSH_ERR;
+    /* It travels as a plain write, which is a single store if it is aligned. */
+    if (wr->opcode == WR_ATOMIC_WRITE && wr->wr.rdma.remote_addr % sizeof(uint64_t))
+        return IBV_WC_REM_INV_REQ_ERR;
     return faults_trigger(qp->context, TRIGGER_SEND, qp->ibv.qp_num);
 }
 

@@ -169,6 +169,12 @@ static void wr_set_inline_data(struct ibv_qp_ex *ex, void *data, size_t length)
     wr_set_inline_data_list(ex, 1, &(struct ibv_data_buf){data, length});
 }
 
+static void wr_atomic_write(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t address, const void *data)
+{
+    begin_rdma(ex, WR_ATOMIC_WRITE, rkey, address);
+    wr_set_inline_data(ex, (void *)data, sizeof(uint64_t));
+}
+
 static void wr_start(struct ibv_qp_ex *ex)
 {
     struct builder *builder = builder_of(ex);
@@ -193,7 +199,11 @@ static int wr_complete(struct ibv_qp_ex *ex)
 
 int builder_open(struct qp *qp, uint64_t send_ops_flags)
 {
-    /* Bit N of these flags stands for opcode N. */
+    /* Bit N of these flags stands for opcode N, with one exception. */
+    if (send_ops_flags >> WR_ATOMIC_WRITE)
+        return EOPNOTSUPP;
+    if (send_ops_flags & WITH_ATOMIC_WRITE)
+        send_ops_flags ^= WITH_ATOMIC_WRITE | 1 << WR_ATOMIC_WRITE;
     for (unsigned opcode = 0; opcode < 64; opcode++)
         if (send_ops_flags >> opcode & 1 && !opcode_is_supported(qp->ibv.qp_type, opcode))
             return EOPNOTSUPP;
@@ -217,6 +227,7 @@ int builder_open(struct qp *qp, uint64_t send_ops_flags)
     ex->wr_rdma_write_imm = wr_rdma_write_imm;
     ex->wr_atomic_cmp_swp = wr_atomic_cmp_swp;
     ex->wr_atomic_fetch_add = wr_atomic_fetch_add;
+    qp->ex_44.wr_atomic_write = wr_atomic_write;
     ex->wr_bind_mw = wr_bind_mw;
     ex->wr_set_ud_addr = wr_set_ud_addr;
     ex->wr_set_sge = wr_set_sge;

@@ -26,7 +26,7 @@ static int open_send_queue(struct send_queue *sq, struct ibv_qp_cap *cap)
     if (cap->max_send_wr > MAX_WR || cap->max_send_sge > MAX_SGE ||
         cap->max_inline_data > MAX_INLINE)
         return EINVAL;
-    size_t room = MAX(cap->max_send_sge * sizeof(struct ibv_sge), cap->max_inline_data);
+    size_t room = MAX(MAX(cap->max_send_sge, 1) * sizeof(struct ibv_sge), cap->max_inline_data);
     sq->stride = ROUND_UP(sizeof(struct request) + room, _Alignof(struct request));
     sq->mask = roundup_pow_of_two(cap->max_send_wr) - 1;
     sq->entries = calloc(sq->mask + 1, sq->stride);
@@ -84,7 +84,10 @@ static int assign_number(struct qp *qp)
 
 static int check_request(struct ibv_context *context, const struct ibv_qp_init_attr_ex *init)
 {
-    if (init->comp_mask & ~(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+    uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    if (init->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS && !init->create_flags)
+        known |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+    if (init->comp_mask & ~known)
         return EOPNOTSUPP;
     if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UC && init->qp_type != IBV_QPT_UD)
         return EOPNOTSUPP;

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ibpy import lab
 from ibpy.verbs import Device
+from ibpy.verbs._internal import is_embedded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ def describe(device: Device, no_link_because: str | None) -> Environment:
 
     inside, port, cpus = lab.current(), device.port.require_active(), os.sched_getaffinity(0)
     sysfs = Path("/sys/class/infiniband", device.name)
-    if not sysfs.exists():
+    if is_embedded(device.name) or not sysfs.exists():
         kind = "soft"
     else:
         kind = "kernel software" if (sysfs / "parent").exists() else "hardware"

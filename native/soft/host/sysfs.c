@@ -281,8 +281,7 @@ int sysfs_root(char path[PATH_MAX])
 static const char *placeholder_path(int file, char path[PATH_MAX])
 {
     struct stat status;
-    if (fstat(file, &status) || status.st_mode != (S_IFREG | ATTRIBUTE_MODE) ||
-        status.st_size != ATTRIBUTE_BYTES || status.st_nlink < 2)
+    if (fstat(file, &status) || status.st_mode != (S_IFREG | ATTRIBUTE_MODE) || status.st_nlink < 2)
         return NULL;
     ssize_t length = readlink(TEXT("/proc/self/fd/%d", file), path, PATH_MAX - 1);
     path[MAX(length, 0)] = 0;

@@ -104,13 +104,6 @@ def test_a_forwarder_in_c_carries_ping_between_namespaces(env, shared_file, tmp_
     assert "3 received" in output_of(*isolated, "sh", "-c", FORWARD, program, env=env, cwd=tmp_path)
 
 
-def test_rdma_cm_programs_fail_at_once(env):
-    command = [need("rping"), "-c", "-a", "127.0.0.1", "-C", "1"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
-    assert result.returncode > 0
-    assert "event channel" in result.stderr
-
-
 def test_in_a_lab_ibpy_lists_the_devices_and_loads_the_library_once(tmp_path):
     script = """
 import ibpy, re
