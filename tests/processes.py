@@ -76,7 +76,7 @@ def memory_in_use():
 
 def kernel_objects():
     """The lines of `rdma resource` that belong to this process; none where there is no RDMA."""
-    if not Path("/sys/class/infiniband").exists():
+    if not Path("/sys/module/ib_core").exists():
         return []
     commands = "".join(f"resource show {kind}\n" for kind in ("ctx", "pd", "cq", "qp", "mr", "srq"))
     shown = subprocess.run(
