@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
+from ibpy._runtime import start_thread
 from ibpy.lab._errors import LabError
 from ibpy.lab.ibsim._files import Files
 from ibpy.lab.ibsim._opensm import SubnetManager
@@ -35,7 +36,6 @@ class Mirror:
         self._managers = managers
         self._files = files
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="ibpy-ibsim-mirror", daemon=True)
         self._reloading = self._needs_probe = False
         self._have_swept()
         self._ports = simulator.ports()
@@ -49,7 +49,7 @@ class Mirror:
         )
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        self._thread = start_thread("ibsim-mirror", self._run)
         return self
 
     def __exit__(self, *exception: object) -> None:

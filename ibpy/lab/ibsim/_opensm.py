@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from ibpy._runtime import deadline_after, time_left
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab.ibsim._files import OPTIONS, PARTITIONS, QOS_POLICY
@@ -69,7 +70,7 @@ class SubnetManager:
 
     def _wait(self, is_done: Callable[[str], bool], goal: str) -> None:
         """OpenSM carries on after a mistake in its files, with wrong SLs. That is an error here."""
-        deadline = time.monotonic() + DAEMON_TIMEOUT
+        deadline = deadline_after(DAEMON_TIMEOUT)
         while True:
             stopped = self._process.poll() is not None
             said = "".join(log.read_text(errors="replace") for log in self._logs)
@@ -77,7 +78,7 @@ class SubnetManager:
                 raise LabError(f"OpenSM reported {error[0][:300].strip()}")
             if is_done(said):
                 return
-            if stopped or time.monotonic() > deadline:
+            if stopped or not time_left(deadline):
                 last = said.strip().rpartition("\n")[2][:300]
-                raise LabError(f"OpenSM never {goal}; its last words were: {last}")
+                raise LabError(f"OpenSM never {goal}; its log ends: {last}")
             time.sleep(0.005)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import select
 import subprocess
-import time
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from ibpy._runtime import deadline_after, poller_for, time_left
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab.ibsim._files import TOPOLOGY
@@ -112,11 +111,11 @@ class Simulator:
 
     def _ask(self, command: str) -> str:
         self._console.write(f"ibpy-begin\n{command}\nibpy-end\n".encode())
-        deadline = time.monotonic() + DAEMON_TIMEOUT
+        deadline = deadline_after(DAEMON_TIMEOUT)
         assert self._process.stdout
+        poll = poller_for(self._process.stdout.fileno())
         while b"ibpy-end" not in self._unread or not (frame := _FRAME.search(self._unread)):
-            left = max(deadline - time.monotonic(), 0)
-            if not select.select([self._process.stdout], [], [], left)[0]:
+            if not poll(1000 * time_left(deadline)):
                 raise LabError(f"ibsim did not answer within {DAEMON_TIMEOUT:g} s")
             if not (more := self._process.stdout.read(1 << 16)):
                 raise LabError(f"ibsim stopped: {self._log_tail()}")

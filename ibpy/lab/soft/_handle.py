@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ibpy._errors import ClosedError
+from ibpy._runtime import on_fork
 from ibpy.lab.soft._native import check, controls
 
 
@@ -22,15 +22,16 @@ class Handle:
         check(controls().attach(bytes(directory), ctypes.byref(self._pointer)), "use", directory)
         self._detach = weakref.finalize(self, controls().detach, self._pointer)
         self._detach.atexit = False  # a daemon thread may still be using it
-        self._pid = os.getpid()
+        self._inherited = False
+        on_fork(self._mark_inherited)
 
     @property
     def usable(self) -> bool:
-        return self._detach.alive and self._pid == os.getpid()
+        return self._detach.alive and not self._inherited
 
     @contextmanager
     def reading(self) -> Iterator[ctypes.c_void_p]:
-        if self._pid != os.getpid():
+        if self._inherited:
             raise ClosedError(
                 f"this handle on {self.directory} is the parent process's; attach again"
             )
@@ -53,3 +54,6 @@ class Handle:
         if self.usable:
             with self._threads:
                 self._detach()
+
+    def _mark_inherited(self) -> None:
+        self._inherited = True
