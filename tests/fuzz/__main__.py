@@ -1,5 +1,6 @@
 """`make fuzz`: runs atheris on each target, with the packet code under AddressSanitizer and UBSan.
 
+The embedded device's targets are in C, and run under libFuzzer itself.
 A finding is saved in tests/fuzz/findings/, where the ordinary tests replay it from then on.
 """
 
@@ -16,6 +17,9 @@ import atheris
 BUILD = Path("build/fuzz")
 SANITIZED = BUILD / "_packet.so"
 FINDINGS = Path("tests/fuzz/findings")
+SOFT_TARGETS = {
+    file.stem.removeprefix("fuzz_"): file for file in Path("tests/lab/soft").glob("*/fuzz_*.c")
+}
 
 
 def compile_sanitized():
@@ -25,6 +29,11 @@ def compile_sanitized():
     sources = sorted(Path("native/packet").glob("*.c"))
     link = "-shared", "-fPIC", "-fno-sanitize-link-runtime", "-o", SANITIZED
     subprocess.run(["clang", *flags.split(), *includes, *sources, *link], check=True)
+
+
+def fuzzer_options(name, seconds):
+    limits = f"-max_total_time={seconds}", "-timeout=60", "-max_len=8192", "-verbosity=0"
+    return *limits, f"-artifact_prefix={FINDINGS}/{name}-", "-print_final_stats=1"
 
 
 def fuzz(name, seconds):
@@ -42,10 +51,23 @@ def fuzz(name, seconds):
         folder.mkdir(exist_ok=True)
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
-    limits = f"-max_total_time={seconds}", "-timeout=60", "-max_len=8192", "-verbosity=0"
-    reports = f"-artifact_prefix={FINDINGS}/{name}-", "-print_final_stats=1"
-    atheris.Setup([name, str(corpus), *limits, *reports], atheris.instrument_func(function))
+    arguments = [name, str(corpus), *fuzzer_options(name, seconds)]
+    atheris.Setup(arguments, atheris.instrument_func(function))
     atheris.Fuzz()
+
+
+def fuzz_soft(name, seconds):
+    """fuzz_NAME.c defines fuzz_NAME. It gets a fabric of its own. Returns the exit status."""
+    from ibpy.lab.soft import SoftFabric
+
+    program, corpus = BUILD / f"fuzz_{name}", BUILD / name
+    corpus.mkdir(exist_ok=True)
+    flags = "-std=gnu11 -fsanitize=address,undefined,fuzzer -fno-sanitize-recover=all -g -O1"
+    sources = SOFT_TARGETS[name], *Path("native/soft").glob("**/*.c")
+    entry = f"-Dfuzz_{name}=LLVMFuzzerTestOneInput"
+    subprocess.run(["clang", *flags.split(), entry, *sources, "-o", program], check=True)
+    with SoftFabric.create() as fabric, fabric.activated():
+        return subprocess.call([program, corpus, *fuzzer_options(name, seconds)])
 
 
 def main():
@@ -59,8 +81,9 @@ def main():
 
     from tests.fuzz.targets import TARGETS
 
-    if unknown := set(options.targets) - TARGETS.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(TARGETS)}")
+    names = [*TARGETS, *SOFT_TARGETS]
+    if unknown := set(options.targets) - set(names):
+        parser.error(f"{min(unknown)} is not one of {', '.join(names)}")
     compile_sanitized()
     environment = os.environ | {
         "LD_PRELOAD": str(Path(atheris.path(), "asan_with_fuzzer.so")),
@@ -69,9 +92,13 @@ def main():
     }
     command = sys.executable, "-m", "tests.fuzz", "--preloaded", f"--seconds={options.seconds}"
     failed = []
-    for name in options.targets or TARGETS:
+    for name in options.targets or names:
         print(f"=== {name}", flush=True)
-        if subprocess.call([*command, name], env=environment):
+        if name in SOFT_TARGETS:
+            status = fuzz_soft(name, options.seconds)
+        else:
+            status = subprocess.call([*command, name], env=environment)
+        if status:
             failed.append(name)
     sys.exit(f"findings in {', '.join(failed)}: see {FINDINGS}" if failed else 0)
 

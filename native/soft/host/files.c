@@ -158,6 +158,8 @@ CALL(euidaccess, (const char *path, int mode), (path, mode))
 CALL(faccessat, (int at, const char *path, int mode, int flags), (at, path, mode, flags))
 CALL(chdir, (const char *path), (path))
 READ(readlink, (const char *path, char *out, size_t size), (path, out, size))
+READ(__readlink_chk, (const char *path, char *out, size_t size, size_t room),
+     (path, out, size, room))
 READ(readlinkat, (int at, const char *path, char *out, size_t size), (at, path, out, size))
 READ(getxattr, (const char *path, const char *key, void *out, size_t size), (path, key, out, size))
 READ(lgetxattr, (const char *path, const char *key, void *out, size_t size), (path, key, out, size))

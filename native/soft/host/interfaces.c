@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <ifaddrs.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -110,6 +111,20 @@ INTERPOSE(char *, if_indextoname, unsigned index, char *name)
     struct host_device device;
     return host_find_netdev(NULL, index, &device) ? strcpy(name, device.netdev.name)
                                                   : REAL(if_indextoname)(index, name);
+}
+
+/* glibc does not ask if_nametoindex for the zone in "fe80::1%softeth0", but it takes an index. */
+INTERPOSE(int, getaddrinfo, const char *host, const char *service, const void *hints, void *out)
+{
+    const char *zone = host ? strchr(host, '%') : NULL;
+    char numeric[INET6_ADDRSTRLEN + IFNAMSIZ];
+    struct host_device device;
+    if (zone && zone - host < INET6_ADDRSTRLEN && host_find_netdev(zone + 1, 0, &device)) {
+        snprintf(numeric, sizeof numeric, "%.*s%%%u", (int)(zone - host), host,
+                 device.netdev.index);
+        host = numeric;
+    }
+    return REAL(getaddrinfo)(host, service, hints, out);
 }
 
 /* glibc's if_freenameindex frees each name and then the array. */

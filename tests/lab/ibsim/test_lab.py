@@ -57,6 +57,12 @@ def test_a_process_gets_its_hosts_port_and_nothing_is_left(tmp_path):
     }  # fmt: skip
 
 
+def test_sysfs_has_the_hosts_port_while_umad_stays_with_ibsim(tmp_path):
+    script = "cat /sys/class/infiniband/soft0/ports/1/pkeys/1; PATH=$PATH:/usr/sbin ibstat -l"
+    result = lab_run("--", "sh", "-c", script, cwd=tmp_path)
+    assert (result.stdout, result.stderr) == ("0x8010\nibsim0\n", "")
+
+
 def test_a_signal_that_reaches_another_thread_is_passed_on_too(tmp_path):
     command = [*LAB_RUN, "--on", "ibsim", "--", "sh", "-c", "echo running; exec sleep 100"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as lab:

@@ -53,6 +53,14 @@ def test_a_fault_stays_until_it_is_healed(ud, soft):
     assert "rx_packets  1" in soft("counters", "soft1", "--sl", 0)[1]
 
 
+def test_a_device_stays_removed_until_it_is_healed(fabric, soft):
+    assert soft("fault", "soft1", "--remove-device")[0] == 0
+    with pytest.raises(ibpy.NoDevice):
+        ibpy.open("soft1")
+    assert soft("heal", "soft1")[0] == 0
+    ibpy.open("soft1").close()
+
+
 def test_a_signal_ends_a_timed_fault_and_a_capture(fabric, ud, tmp_path):
     a, _ = ud
     command = sys.executable, "-m", "ibpy", "soft"

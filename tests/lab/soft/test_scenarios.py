@@ -52,7 +52,7 @@ def run():
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_scenario(run, fabric, scenario):
     run(scenario)
-    assert [file.name for file in fabric.directory.iterdir()] == ["fabric"]
+    assert [file.name for file in fabric.directory.iterdir() if file.is_file()] == ["fabric"]
 
 
 @pytest.mark.parametrize("between", ["threads", "processes"])

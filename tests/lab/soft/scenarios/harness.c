@@ -75,7 +75,8 @@ struct ibv_qp *create_qp(struct end *end)
         .pd = end->pd,
         .comp_mask = IBV_QP_INIT_ATTR_PD,
         .send_ops_flags = IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_RDMA_WRITE |
-                          IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+                          IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD |
+                          IBV_QP_EX_WITH_ATOMIC_WRITE,
     };
     if (end->options.extended)
         init.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;

@@ -342,3 +342,18 @@ SCENARIO(wr_calls_post_all_or_nothing)
     EQUAL(EXPECT(p.b->receives, 9, SUCCESS).imm_data, 77);
     CHECK(*(uint64_t *)p.b->memory == 5 && !strcmp((char *)p.b->memory + 64, "text"));
 }
+
+SCENARIO(an_atomic_write_needs_an_aligned_address)
+{
+    struct pair p = PAIR(.extended = true);
+    struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(p.a->qp);
+    struct address to = address_of(p.b);
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    ibv_wr_start(qp);
+    for (qp->wr_id = 0; qp->wr_id < 2; qp->wr_id++)
+        ibv_wr_atomic_write(qp, to.rkey, to.memory + 12 * qp->wr_id, &(uint64_t){UINT64_MAX});
+    OK(ibv_wr_complete(qp));
+    EQUAL(EXPECT(p.a->sends, 0, SUCCESS).opcode, IBV_WC_ATOMIC_WRITE);
+    EXPECT(p.a->sends, 1, REM_INV_REQ_ERR);
+    CHECK(*(uint64_t *)p.b->memory == UINT64_MAX && all_zero(p.b->memory + 8, 16));
+}
