@@ -73,6 +73,13 @@ def command() -> None:
 @click.option("--fail-send", metavar="STATUS", help="Fail one send, e.g. with RETRY_EXC_ERR.")
 @click.option("--fail-recv", metavar="STATUS", help="Fail one receive.")
 @click.option("--fail-registrations", type=int, metavar="COUNT", help="Fail them with ENOMEM.")
+@click.option(
+    "--fail-connect",
+    metavar="HOW",
+    help="Fail one connect: rejected, lost, unreachable, no-route or no-address.",
+)
+@click.option("--delay-connect", type=float, metavar="SECONDS", help="Make every connect slow.")
+@click.option("--disconnect", is_flag=True, help="End the port's rdma_cm connections.")
 @click.option("--after", type=int, default=0, metavar="COUNT", help="Let this many pass first.")
 @click.option("--qp-num", metavar="N", help="Fail a request of this QP only.")
 @click.option("--down", is_flag=True, help="Take the port down.")
@@ -151,6 +158,12 @@ def _inject(faults: Faults, wanted: dict[str, Any]) -> None:
         faults.fail_completion(status, queue="recv", after=after, qp_num=qp_num)
     if (count := wanted["fail_registrations"]) is not None:
         faults.fail_registration(after=after, count=count)
+    if (how := wanted["fail_connect"]) is not None:
+        faults.fail_connect(how, after=after)
+    if (seconds := wanted["delay_connect"]) is not None:
+        faults.delay_connect(seconds)
+    if wanted["disconnect"]:
+        faults.disconnect()
     if wanted["down"]:
         faults.port_down()
     if wanted["gid"] is not None:

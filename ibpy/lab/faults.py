@@ -18,6 +18,8 @@ from ibpy.verbs._internal import GidLike
 __all__ = ["Faults"]
 
 _QUEUES = {"send": Trigger.SEND, "recv": Trigger.RECEIVE}
+# In the order of enum connect_fault in native/soft/cm/cm.h, which starts at 1.
+_CONNECT_FAULTS = ("no-address", "no-route", "rejected", "lost", "unreachable")
 _MAX_DELAY = 60
 _MAX_COUNT = 2**32 - 1
 
@@ -87,6 +89,38 @@ class Faults:
     ) -> None:
         """Makes `count` memory registrations fail with `errno`, once `after` have succeeded."""
         self._arm(Trigger.REGISTRATION, in_range("errno", errno, 1, 4095), after, count, 0)
+
+    def fail_connect(
+        self,
+        how: Literal["rejected", "lost", "unreachable", "no-route", "no-address"] = "rejected",
+        *,
+        after: int = 0,
+        count: int = 1,
+    ) -> None:
+        """Makes `count` connects through rdma_cm fail, to or from this port, once `after` passed.
+
+        Args:
+            how: "rejected" gives REJECTED, as if by the server. "lost" gives nothing until the
+                retries are used up, after more than a minute; "unreachable" gives that UNREACHABLE
+                at once. "no-route" gives ROUTE_ERROR and "no-address" ADDR_ERROR.
+        """
+        if how not in _CONNECT_FAULTS:
+            choices = ", ".join(_CONNECT_FAULTS)
+            raise InvalidArgument(f"a connect cannot fail as {quoted(how)}; choose from {choices}")
+        self._arm(Trigger.CONNECT, 1 + _CONNECT_FAULTS.index(how), after, count, 0)
+
+    def delay_connect(self, seconds: float) -> None:
+        """Holds back the request of every connect through rdma_cm, to or from this port."""
+        microseconds = round(_between("seconds", seconds, _MAX_DELAY) * 1e6)
+        self._arm(Trigger.CONNECT_DELAY, microseconds, 0, _MAX_COUNT, 0)
+
+    def disconnect(self) -> None:
+        """Ends every connection that rdma_cm has on this port.
+
+        Both ends get DISCONNECTED, and the QP at this end is flushed.
+        """
+        with self._port._editing() as settings:
+            settings.disconnects += 1
 
     def port_down(self) -> None:
         """Raises PORT_ERR. Nothing leaves or reaches the port until `port_up`."""

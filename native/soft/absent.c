@@ -29,9 +29,9 @@ static void *no_object(void)
 EXPORT bool verbs_allow_disassociate_destroy;
 
 ALIASES(nothing_to_do, ibv_dofork_range, ibv_dontfork_range, ibv_query_qp_data_in_order,
-        ibv_unimport_dm, ibv_unimport_mr, ibv_unimport_pd, ibv_copy_ah_attr_from_kern,
-        ibv_copy_path_rec_from_kern, ibv_copy_path_rec_to_kern, ibv_copy_qp_attr_from_kern,
-        verbs_register_driver_34, verbs_register_driver_57, verbs_register_driver_59, __verbs_log);
+        ibv_unimport_dm, ibv_unimport_mr, ibv_unimport_pd, ibv_copy_path_rec_from_kern,
+        ibv_copy_path_rec_to_kern, verbs_register_driver_34, verbs_register_driver_57,
+        verbs_register_driver_59, __verbs_log);
 
 static int no_file(void)
 {

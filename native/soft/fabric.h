@@ -57,12 +57,20 @@ struct port_settings {
     bool infiniband, active, failed;
     bool removed;         /* A device that is removed has failed too. */
     uint32_t incarnation; /* Incremented when it is removed, and when it works again. */
+    uint32_t disconnects; /* Each step ends the connections that rdma_cm has on the port. */
     struct impairment impairment;
     uint32_t event_count;
     uint8_t events[EVENT_LOG]; /* The latest ones, as a ring of enum ibv_event_type. */
 };
 
-enum trigger_kind { TRIGGER_SEND, TRIGGER_RECEIVE, TRIGGER_REGISTRATION, TRIGGER_KINDS };
+enum trigger_kind {
+    TRIGGER_SEND,
+    TRIGGER_RECEIVE,
+    TRIGGER_REGISTRATION,
+    TRIGGER_CONNECT,
+    TRIGGER_CONNECT_DELAY, /* Its code is microseconds. */
+    TRIGGER_KINDS,
+};
 
 /* Fault injection: `count` operations fail with `code`, after some have succeeded. */
 struct trigger {

@@ -14,9 +14,8 @@ struct deferred_packet {
 };
 
 /* The code with which this operation is to fail, or 0. */
-uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_t qp_num)
+uint32_t trigger_fire(struct trigger *trigger, uint32_t qp_num)
 {
-    struct trigger *trigger = &context->shared_port->triggers[kind];
     uint32_t code = atomic_load(&trigger->code);
     if (!code)
         return 0;
@@ -25,6 +24,11 @@ uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_
         return 0;
     int64_t remaining = atomic_fetch_sub(&trigger->remaining, 1);
     return remaining > 0 && remaining <= atomic_load(&trigger->count) ? code : 0;
+}
+
+uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_t qp_num)
+{
+    return trigger_fire(&context->shared_port->triggers[kind], qp_num);
 }
 
 /* SplitMix64, scaled to lie in [0, 1). */

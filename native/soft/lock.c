@@ -14,6 +14,8 @@ static void refresh(struct node *node)
     capture_refresh(node);
     LIST_EACH (context, &node->contexts, struct context, entry)
         context_refresh(context);
+    if (node->cm)
+        cm_refresh(node->cm);
 }
 
 static void wait_for_lock(struct node *node)

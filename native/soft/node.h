@@ -87,6 +87,7 @@ struct node {
     struct list groups[GROUP_BUCKETS];
     struct list delayed, reordered; /* Packets that a fault has deferred. */
     size_t deferred_bytes;
+    struct cm *cm; /* While the process has an rdma_cm channel. */
     uint32_t capture;
     int capture_file;
     struct trace *trace; /* Or NULL. */

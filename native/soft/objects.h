@@ -427,7 +427,12 @@ void trace_qp_destroyed(struct qp *qp);
 void trace_frame(struct trace *trace, uint32_t link_type, const struct iovec *parts, size_t count);
 
 /* faults.c */
+uint32_t trigger_fire(struct trigger *trigger, uint32_t qp_num);
 uint32_t faults_trigger(struct context *context, enum trigger_kind kind, uint32_t qp_num);
 bool faults_impair(struct context *context, struct packet *packet);
 void faults_deliver(struct node *node, const struct packet *packet);
 void faults_discard_deferred(struct node *node);
+
+/* cm/ */
+void cm_refresh(struct cm *cm);
+void cm_receive(struct cm *cm, const struct packet *packet);

@@ -7,6 +7,7 @@ enum {
     MAX_MTU = 4096,
     MAX_MESSAGE = 1 << 30,
     GRH_BYTES = 40,
+    GSI_QP = 1,
     MULTICAST_QP = 0xffffff,
     FIRST_MULTICAST_LID = 0xc000,
     LAST_MULTICAST_LID = 0xfffe,

@@ -211,6 +211,8 @@ void wire_receive(struct node *node, const struct packet *packet)
         wire_receive_at(qp, packet);
     else if (is_multicast(packet->qp_type, packet->dest_qp))
         multicast_receive(node, packet);
+    else if (packet->dest_qp == GSI_QP && node->cm)
+        cm_receive(node->cm, packet);
     else
         count_stray(node, &packet->route);
 }

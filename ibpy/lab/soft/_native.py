@@ -49,6 +49,8 @@ class Trigger(IntEnum):
     SEND = 0
     RECEIVE = 1
     REGISTRATION = 2
+    CONNECT = 3
+    CONNECT_DELAY = 4
 
 
 class Impairment(ctypes.Structure):
@@ -79,6 +81,7 @@ class Settings(ctypes.Structure):
         ("failed", c_bool),
         ("removed", c_bool),
         ("incarnation", c_uint32),
+        ("disconnects", c_uint32),
         ("impairment", Impairment),
         ("event_count", c_uint32),
         ("events", c_uint8 * EVENT_LOG),

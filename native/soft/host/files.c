@@ -16,8 +16,6 @@
 
 enum { MAX_PATH = 256 }; /* No longer path is the fabric's. */
 
-int ibpy_soft_cm_open(int flags) __attribute__((weak));
-
 static bool has_prefix(const char *text, const char *prefix)
 {
     return !strncmp(text, prefix, strlen(prefix));
@@ -126,7 +124,6 @@ static bool look_up_to_list(struct lookup *lookup, const char *path)
     return found;
 }
 
-#define LIST(...) __VA_ARGS__
 #define REDIRECT(how, result, failure, name, parameters, arguments)                                \
     INTERPOSE(result, name, LIST parameters)                                                       \
     {                                                                                              \
@@ -242,7 +239,7 @@ static int finish_open(const struct lookup *lookup, int file, int flags)
         if (!look_up(&lookup, path) || !may_open(&lookup, flags))                                  \
             return -1;                                                                             \
         if (!strcmp(lookup.normal, NODES "/rdma_cm"))                                              \
-            return ibpy_soft_cm_open ? ibpy_soft_cm_open(flags) : minus_one_with_errno(ENODEV);    \
+            return cm_open(flags);                                                                 \
         path = lookup.path;                                                                        \
         return finish_open(&lookup, REAL(name) arguments, flags);                                  \
     }

@@ -58,6 +58,9 @@ static inline in_addr_t ipv4_netmask(void)
     return htonl(~0u << (32 - IPV4_PREFIX));
 }
 
+/* ../cm/channel.c */
+int cm_open(int flags);
+
 /* view.c */
 const char *host_fabric_path(void);
 const struct shared_fabric *host_fabric(void);

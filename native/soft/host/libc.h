@@ -20,5 +20,8 @@ void *next_definition(void *_Atomic *cache, const char *name);
     EXPORT result interposed_##name(__VA_ARGS__) __asm__(#name);                                   \
     result interposed_##name(__VA_ARGS__)
 
+/* For a macro that is given the parameters in parentheses. */
+#define LIST(...) __VA_ARGS__
+
 /* The function that an INTERPOSE earlier in the same file has replaced. */
 #define REAL(name) ((__typeof__(&interposed_##name))next_definition(&next_##name, #name))
