@@ -157,7 +157,7 @@ int fabric_create(const char *path, const struct port_settings *ports, unsigned 
         shared->ports[port].settings[0] = ports[port];
         shared->ports[port].settings[0].incarnation = shared->number * INCARNATIONS;
     }
-    interfaces_record(shared);
+    routes_record_machine(shared);
     snprintf(shared->default_host, HOST_NAME, "%s", default_host);
     shared->port_count = count;
     shared->magic = MAGIC;

@@ -32,7 +32,7 @@ enum {
     GROUP_BUCKETS = 256,
     SERVICE_LEVELS = 16,
     FABRIC_NUMBERS = 1 << 13,
-    MAX_HOST_ADDRESSES = 256,
+    MAX_MACHINE_ADDRESSES = 256,
     FIRST_IFINDEX = 32000, /* Far above a real one, yet some programs keep it in a short. */
 };
 
@@ -146,7 +146,7 @@ struct shared_fabric {
     uint64_t magic;
     uint32_t port_count;
     uint32_t number; /* Tells it from other fabrics: see host/addresses.c. */
-    uint64_t host_addresses[MAX_HOST_ADDRESSES]; /* See interfaces_record. */
+    uint64_t machine_addresses[MAX_MACHINE_ADDRESSES]; /* See host/routes.c. */
     char default_host[HOST_NAME];
     _Atomic uint32_t revision; /* Incremented when nodes must reread the rest. */
     _Atomic uint32_t capture;  /* Odd while packets are to be appended to capture_path. */

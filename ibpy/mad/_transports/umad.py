@@ -15,7 +15,7 @@ from ibpy.mad._transports.base import Incoming, Outgoing, PortStatus, Registrati
 from ibpy.mad._transports.ibsim import SIMULATED_DEVICE, simulator
 from ibpy.mad._wire import MAD_SIZE, Address
 from ibpy.verbs import Gid
-from ibpy.verbs._internal import Library, ffi, lib
+from ibpy.verbs._internal import Library, ffi, is_embedded, lib
 
 UDEV_FIX = (
     'put KERNEL=="umad*", GROUP="rdma", MODE="0660" in /etc/udev/rules.d/90-umad.rules, '
@@ -44,7 +44,8 @@ def list_ports() -> list[PortStatus]:
     names = ffi.new(f"char[{lib.UMAD_MAX_DEVICES}][{lib.UMAD_CA_NAME_LEN}]")
     count = _library().umad_get_cas_names(names, len(names))
     devices = [os.fsdecode(ffi.string(names[i])) for i in range(count)]
-    ports = [port for device in devices for port in _read_ports(device)]
+    # In a lab the embedded devices are in sysfs too, but they carry no MADs.
+    ports = [port for name in devices if not is_embedded(name) for port in _read_ports(name)]
     if SIMULATED_DEVICE in devices:
         simulator.ports = ports
     return ports

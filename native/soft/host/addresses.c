@@ -105,7 +105,8 @@ enum address_kind address_to_loopback(int socket, const struct sockaddr *address
     if (gid_is_link_local(&ip) && out->address.v6.sin6_scope_id - port_ifindex(0) >= MAX_PORTS)
         return ADDRESS_OTHER;
     enum address_kind kind = translate(host_fabric(), &ip, out);
-    if (kind != ADDRESS_OTHER && gid_is_ipv4(&ip) && interfaces_serve(socket, gid_to_ipv4(&ip)))
+    if (kind != ADDRESS_OTHER && gid_is_ipv4(&ip) &&
+        routes_are_own(socket, gid_to_ipv4(&ip), kind != ADDRESS_UNASSIGNED))
         return ADDRESS_OTHER;
     return kind;
 }

@@ -72,9 +72,12 @@ int sysfs_root(char path[PATH_MAX]);
 int sysfs_fill(int file, int flags);
 
 /* interfaces.c */
-void interfaces_record(struct shared_fabric *shared);
-bool interfaces_serve(int socket, in_addr_t address);
 unsigned interfaces_index_for_program(unsigned port);
+int ioctl_on_real_interfaces(int socket, unsigned long command, void *argument);
+
+/* routes.c */
+void routes_record_machine(struct shared_fabric *shared);
+bool routes_are_own(int socket, in_addr_t address, bool assigned);
 
 /* addresses.c */
 union socket_address {

@@ -6,16 +6,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 static struct sockaddr ipv4_address(in_addr_t address)
 {
     return (union socket_address){.v4 = {AF_INET, .sin_addr.s_addr = address}}.any;
-}
-
-static in_addr_t ipv4_of(const struct ifreq *request)
-{
-    return (union socket_address){.any = request->ifr_addr}.v4.sin_addr.s_addr;
 }
 
 static bool first_ipv4(const struct host_device *device, in_addr_t *address)
@@ -224,51 +218,8 @@ unsigned interfaces_index_for_program(unsigned port)
     return to_name(port_ifindex(port), name) ? port_ifindex(port) : 0;
 }
 
-/* The IPv4 addresses of the real interfaces in a socket's network namespace. Returns how many. */
-static unsigned list_real(int socket, struct ifreq requests[MAX_HOST_ADDRESSES])
+/* ioctl without the fabric's interfaces. */
+int ioctl_on_real_interfaces(int socket, unsigned long command, void *argument)
 {
-    struct ifconf list = {MAX_HOST_ADDRESSES * sizeof *requests, .ifc_req = requests};
-    return REAL(ioctl)(socket, SIOCGIFCONF, &list) ? 0 : list.ifc_len / sizeof *requests;
-}
-
-static uint64_t identify(int socket, struct ifreq request)
-{
-    in_addr_t address = ipv4_of(&request);
-    REAL(ioctl)(socket, SIOCGIFINDEX, &request);
-    uint64_t hash = hash_bytes(HASH_SEED, request.ifr_name, strnlen(request.ifr_name, IFNAMSIZ));
-    hash = hash_bytes(hash, &request.ifr_ifindex, sizeof request.ifr_ifindex);
-    return hash_bytes(hash, &address, sizeof address);
-}
-
-/* Notes the addresses that the machine has when a fabric is made. They may lead off it. */
-void interfaces_record(struct shared_fabric *shared)
-{
-    struct ifreq requests[MAX_HOST_ADDRESSES];
-    int probe = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (probe < 0)
-        return;
-    for (unsigned count = list_real(probe, requests); count--;)
-        shared->host_addresses[count] = identify(probe, requests[count]);
-    close(probe);
-}
-
-static bool was_recorded(const struct shared_fabric *shared, uint64_t identity)
-{
-    for (unsigned i = 0; i < MAX_HOST_ADDRESSES; i++)
-        if (shared->host_addresses[i] == identity)
-            return true;
-    return false;
-}
-
-/* Whether the lab's programs have put this address's network on a real interface, such as an IP
- * link's or a veth in a namespace of their own. Then the address is theirs and not the fabric's. */
-bool interfaces_serve(int socket, in_addr_t address)
-{
-    struct ifreq requests[MAX_HOST_ADDRESSES];
-    const struct shared_fabric *shared = host_fabric();
-    for (unsigned count = shared ? list_real(socket, requests) : 0; count--;)
-        if (!((ipv4_of(&requests[count]) ^ address) & ipv4_netmask()) &&
-            !was_recorded(shared, identify(socket, requests[count])))
-            return true;
-    return false;
+    return REAL(ioctl)(socket, command, argument);
 }

@@ -84,6 +84,11 @@ def test_ibstat_reads_an_infiniband_port(subnet):
     }  # fmt: skip
 
 
+def test_ibpy_does_not_take_such_a_port_for_one_with_umad(subnet):
+    [said] = shell(subnet, f"{sys.executable} -c 'import ibpy.mad; ibpy.mad.open()' 2>&1 | tail -1")
+    assert "`ibpy lab run --on ibsim` simulates a subnet" in said
+
+
 def test_each_simulated_host_sees_its_own_port_and_address():
     ports = [PortSpec(host="a", guid=1, lid=5), PortSpec(host="b", guid=2, lid=6)]
     script = f"cat /sys/class/infiniband/*/ports/1/lid; {need('ip')} -j address show softib0"
@@ -184,6 +189,29 @@ os.system("ss -Hltn")
 """
     [listening] = on_a_machine(script)
     assert "192.0.2.1:7471" in listening
+
+
+@pytest.mark.parametrize(
+    ("own_namespace", "route", "sources"),
+    [
+        (True, "192.0.2.0/25", "203.0.113.1 203.0.113.1"),
+        (False, "192.0.2.0/25", "203.0.113.1 203.0.113.1"),
+        (True, "default", "192.0.2.1 203.0.113.1"),
+        (False, "198.51.100.0/24", "192.0.2.1 EHOSTUNREACH"),
+    ],
+)
+def test_a_route_that_the_lab_adds_is_followed(on_a_machine, own_namespace, route, sources):
+    script = f"""
+import ctypes, errno, os, socket
+assert not {own_namespace} or not ctypes.CDLL(None).unshare(0x40000000)
+assert not os.system('''set -e; ip link set lo up; ip link add own up type veth
+    ip address add 203.0.113.1/24 dev own; ip route add {route} via 203.0.113.2''')
+def source(host):
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        return errno.errorcode.get(probe.connect_ex((host, 9))) or probe.getsockname()[0]
+print(source("192.0.2.1"), source("192.0.2.77"))
+"""
+    assert on_a_machine(script) == [sources]
 
 
 def test_two_fabrics_can_listen_on_one_address_and_port():

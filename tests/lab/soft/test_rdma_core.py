@@ -39,3 +39,10 @@ def test_the_verbs(fabric):
         test: why for test, why in found["skipped"].items() if not NOT_ON_RXE.search(test)
     } == {}
     assert found["ran"] - len(found["skipped"]) >= 85
+
+
+def test_rdma_cm(fabric):
+    """On rxe these are skipped, because it names no interface in sysfs."""
+    found = outcomes(fabric, ["test_rdmacm"])
+    assert (found["failed"], found["skipped"]) == ({}, {})
+    assert found["ran"] >= 10
