@@ -54,7 +54,7 @@ static bool is_fabric_path(const char *path)
             return true;
     char name[IFNAMSIZ];
     struct host_device device;
-    return sscanf(path, "/sys/class/net/%15[^/]", name) == 1 && host_find_netdev(name, 0, &device);
+    return sscanf(path, INTERFACES "/%15[^/]", name) == 1 && host_find_netdev(name, 0, &device);
 }
 
 /* Drops "//", "." and "..". Returns whether the path enters the fabric's part on the way. */
@@ -115,12 +115,15 @@ static bool look_up(struct lookup *lookup, const char *path)
     return true;
 }
 
-/* libibumad takes the first device that it lists, which must remain ibsim's. */
 static bool look_up_to_list(struct lookup *lookup, const char *path)
 {
     bool found = look_up(lookup, path);
+    /* libibumad takes the first device that it lists, which must remain ibsim's. */
     if (found && beside_ibsim && !strcmp(lookup->normal, DEVICES))
         lookup->path = path;
+    bool interfaces = path && (!strcmp(path, INTERFACES) || !strcmp(path, INTERFACES "/"));
+    if (interfaces && !sysfs_interface_list(lookup->redirected))
+        lookup->path = lookup->redirected;
     return found;
 }
 

@@ -68,6 +68,9 @@ bool host_next_device(const struct shared_fabric *shared, struct host_device *de
 bool host_find_netdev(const char *name, unsigned index, struct host_device *device);
 
 /* sysfs.c */
+#define INTERFACES "/sys/class/net"
+
+int sysfs_interface_list(char path[PATH_MAX]);
 int sysfs_root(char path[PATH_MAX]);
 int sysfs_fill(int file, int flags);
 

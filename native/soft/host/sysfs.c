@@ -9,6 +9,7 @@
  */
 #include "host.h"
 
+#include <dirent.h>
 #include <endian.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -275,6 +276,39 @@ int sysfs_root(char path[PATH_MAX])
     if (error || changed || rename(unfinished, path))
         remove_tree(unfinished);
     return changed ? sysfs_root(path) : error;
+}
+
+static int add_link(const char *directory, const char *parent, const char *name)
+{
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/%s", directory, name) >= PATH_MAX)
+        return ENAMETOOLONG;
+    return symlink(TEXT("%s/%s", parent, name), path) && errno != EEXIST ? errno : 0;
+}
+
+/* A directory to list in place of /sys/class/net, with links to the machine's interfaces and the
+ * fabric's. There is one for each set of names, and whoever needs it completes it. */
+int sysfs_interface_list(char path[PATH_MAX])
+{
+    struct dirent **real;
+    int error = sysfs_root(path);
+    int count = error ? 0 : scandirat(AT_FDCWD, INTERFACES, &real, NULL, NULL);
+    if (count <= 0)
+        return error ? error : ENOENT;
+    uint64_t hash = HASH_SEED;
+    for (int i = 0; i < count; i++)
+        hash = hash_bytes(hash, real[i]->d_name, strlen(real[i]->d_name) + 1);
+    size_t root = strlen(path);
+    snprintf(path + root, PATH_MAX - root, "/net-%" PRIx64, hash);
+    mkdir(path, 0755);
+    for (int i = 0; i < count; free(real[i++]))
+        if (!error && real[i]->d_type == DT_LNK)
+            error = add_link(path, INTERFACES, real[i]->d_name);
+    free(real);
+    const struct shared_fabric *shared = host_fabric();
+    EACH_DEVICE (device, shared)
+        error = error ? error : add_link(path, ".." INTERFACES, device.netdev.name);
+    return error;
 }
 
 /* The path of a placeholder within its tree, or NULL if the file is something else. */

@@ -114,7 +114,13 @@ SCENARIO(interfaces_are_found_in_every_way)
         matches += !strcmp(entry->ifa_name, name) && is(entry->ifa_addr, "192.0.2.2") &&
                    is(entry->ifa_netmask, "255.255.255.0") && entry->ifa_flags & IFF_RUNNING;
     freeifaddrs(addresses);
-    EQUAL(matches, 2);
+    DIR *listing = opendir("/sys/class/net");
+    for (struct dirent *entry; (entry = readdir(listing));)
+        matches += !strcmp(entry->d_name, name) || !strcmp(entry->d_name, "lo");
+    CHECK(holds(openat(dirfd(listing), "softeth1/operstate", O_RDONLY), "up\n"));
+    CHECK(holds(openat(dirfd(listing), "lo/ifindex", O_RDONLY), "1\n"));
+    closedir(listing);
+    EQUAL(matches, 4);
 
     int probe = socket(AF_INET, SOCK_DGRAM, 0);
     struct ifconf list = {0};
