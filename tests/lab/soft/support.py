@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -76,6 +77,11 @@ def need(program):
     if not (found := shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")):
         pytest.skip(f"{program} is not installed")
     return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ibpy.lab
-from tests.lab.soft.support import PATIENCE, need, running
+from tests.lab.soft.support import PATIENCE, free_port, need, running
 from tests.waiting import eventually
 
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -39,11 +38,6 @@ def env(fabric):
 def output_of(*command, **options):
     options = {"stdout": subprocess.PIPE, "text": True, "timeout": 4 * PATIENCE} | options
     return subprocess.run(command, check=True, **options).stdout
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def is_listening(port):
