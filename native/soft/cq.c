@@ -103,11 +103,10 @@ void cq_purge(struct ibv_cq *ibv, struct qp *qp)
     STORE(cq->count, kept);
 }
 
-/* Yields now and then: unlike an adapter, the peer may need this CPU to answer. */
-static void count_empty_poll(struct context *context)
+/* Unlike an adapter, the peer may need this CPU to answer. */
+static void yield_now_and_then(struct context *context)
 {
-    uint64_t polls = atomic_fetch_add_explicit(&context->counters->events[COUNT_cq_empty_polls], 1,
-                                               memory_order_relaxed);
+    uint64_t polls = LOAD(context->counters->events[COUNT_cq_empty_polls]);
     if (polls % EMPTY_POLLS_PER_YIELD == 0 && sched_getcpu() == LOAD(context->node->peer_cpu))
         sched_yield();
 }
@@ -118,23 +117,29 @@ static inline int begin_poll(struct cq *cq, int wanted)
     struct node *node = cq->context->node;
     if (node->inherited)
         return -EIO;
-    uint32_t queued = LOAD(cq->count);
-    bool wants_more = queued < (uint32_t)wanted;
-    if (wants_more)
-        STORE(node->polls, LOAD(node->polls) + 1);
-    if (queued)
-        node_lock(node);
-    if (queued || (node_has_pending(node) && node_try_lock(node))) {
-        if (wants_more && node_has_pending(node))
-            links_poll(node);
-        queued = LOAD(cq->count);
-        if (queued && wanted > 0) {
-            count(cq->context, COUNT_cq_polls);
-            return MIN(queued, (uint32_t)wanted);
+    /* Unlocking or yielding can take long, and "empty" must not be stale: rsockets takes it for
+     * the end of the stream if a disconnect has come meanwhile. */
+    do {
+        uint32_t queued = LOAD(cq->count);
+        bool wants_more = queued < (uint32_t)wanted;
+        if (wants_more)
+            STORE(node->polls, LOAD(node->polls) + 1);
+        if (queued)
+            node_lock(node);
+        if (queued || (node_has_pending(node) && node_try_lock(node))) {
+            if (wants_more && node_has_pending(node))
+                links_poll(node);
+            queued = LOAD(cq->count);
+            if (queued && wanted > 0) {
+                count(cq->context, COUNT_cq_polls);
+                return MIN(queued, (uint32_t)wanted);
+            }
+            node_unlock(node);
         }
-        node_unlock(node);
-    }
-    count_empty_poll(cq->context);
+        yield_now_and_then(cq->context);
+    } while (wanted > 0 && LOAD(cq->count));
+    atomic_fetch_add_explicit(&cq->context->counters->events[COUNT_cq_empty_polls], 1,
+                              memory_order_relaxed);
     return LOAD(cq->overran) && !LOAD(cq->count) ? -EIO : 0;
 }
 
