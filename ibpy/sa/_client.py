@@ -363,9 +363,9 @@ class SAClient:
         session = self._subnet(what).session
 
         def decode(reply: bytes, by_rmpp: bool) -> object:
-            if method == Method.GET:
-                return _messages.one(reply, record, what)
-            return _messages.table(reply, by_rmpp, record, what)
+            if method == Method.GET_TABLE:
+                return _messages.table(reply, by_rmpp, record, what)
+            return _messages.one(reply, record, what)
 
         def steps() -> Steps[object]:
             yield from session.ready()

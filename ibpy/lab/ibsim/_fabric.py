@@ -37,6 +37,7 @@ class IBSim(LocalFabric):
     @contextmanager
     def up(self) -> Iterator[dict[str, str]]:
         from ibpy.lab.ibsim._mirror import Mirror
+        from ibpy.lab.ibsim._sa_relay import sa_relay
 
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ibpy-ibsim-")))
@@ -53,6 +54,7 @@ class IBSim(LocalFabric):
             pids = zip(_PID_VARIABLES, (str(manager.pid) for manager in managers), strict=False)
             mirror = stack.enter_context(Mirror(simulator, managers, files, host))
             variables = mirror.environment()
+            stack.enter_context(sa_relay(simulator, Path(variables["IBPY_SOFT_FABRIC"]), hosts[0]))
             yield {
                 **variables,
                 **lab_environment("ibsim", ["soft0"]),

@@ -65,19 +65,37 @@ void cm_leave(struct node *node)
     node->cm = NULL;
 }
 
-/* The ids act before the new settings count, so a removed device can still say goodbye. */
+static bool has_lost_memberships(const struct port_settings *port, uint32_t events_seen)
+{
+    uint32_t total = port->event_count;
+    for (uint32_t i = total - MIN(total - events_seen, EVENT_LOG); i != total; i++) {
+        enum ibv_event_type type = port->events[i % EVENT_LOG];
+        if (type == IBV_EVENT_PORT_ERR || type == IBV_EVENT_LID_CHANGE ||
+            type == IBV_EVENT_CLIENT_REREGISTER)
+            return port->infiniband;
+    }
+    return false;
+}
+
+/* The ids act before the new settings count, so a removed device can still disconnect. */
 static void refresh_device(struct cm *cm, struct cm_device *device)
 {
     struct port_settings next;
     device->version = port_read(&cm->node->fabric, device->index, &next);
     bool gone = next.failed || next.incarnation != device->settings.incarnation;
-    if (gone || next.disconnects != device->settings.disconnects)
-        LIST_EACH (id, &cm->ids, struct cm_id, entry) {
-            if (id->device == device && gone)
-                id_lose_device(id);
-            else if (id->device == device)
-                connection_force_disconnect(id);
+    bool reset = has_lost_memberships(&next, device->settings.event_count);
+    LIST_EACH (id, &cm->ids, struct cm_id, entry) {
+        if (id->device != device)
+            continue;
+        if (gone) {
+            id_lose_device(id);
+            continue;
         }
+        if (reset)
+            groups_reset(id);
+        if (next.disconnects != device->settings.disconnects)
+            connection_force_disconnect(id);
+    }
     device->settings = next;
 }
 

@@ -160,6 +160,7 @@ struct cm_group {
     struct list entry;
     uint64_t uid;
     uint32_t handle, events_reported;
+    bool joined;
     struct sa_query query;
 };
 
@@ -358,6 +359,7 @@ void gsi_check_peers(struct cm *cm);
 /* multicast.c */
 struct cm_group *group_join(struct cm_id *id, const union address *address, bool send_only,
                             uint64_t uid);
+void groups_reset(struct cm_id *id);
 void group_leave(struct cm_group *group);
 
 /* sa.c */

@@ -14,6 +14,7 @@ enum {
 static void finish(struct sa_query *query, int error)
 {
     struct cm_group *group = CONTAINER(query, struct cm_group, query);
+    group->joined = !error;
     struct cm_event *event = event_post(
         group->id, error ? RDMA_CM_EVENT_MULTICAST_ERROR : RDMA_CM_EVENT_MULTICAST_JOIN, -error);
     if (!event)
@@ -102,6 +103,16 @@ struct cm_group *group_join(struct cm_id *id, const union address *address, bool
         finish(query, gid_is_multicast(&route->dgid) ? 0 : EINVAL);
     }
     return group;
+}
+
+/* The SA may have forgotten the port's memberships. The program must join again. */
+void groups_reset(struct cm_id *id)
+{
+    LIST_EACH (group, &id->groups, struct cm_group, entry)
+        if (group->joined) {
+            sa_cancel(&group->query);
+            finish(&group->query, ENETRESET);
+        }
 }
 
 void group_leave(struct cm_group *group)
