@@ -1,4 +1,4 @@
-"""The embedded device between two processes, measured by perftest.
+"""The embedded device between two processes, measured by perftest and cmtime.
 
 ibpy lab run --on soft -- python scripts/bench/soft_device.py
 """
@@ -6,18 +6,21 @@ ibpy lab run --on soft -- python scripts/bench/soft_device.py
 from __future__ import annotations
 
 import os
+import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from programs import MEBIBYTES_A_SECOND, MEDIAN_MICROSECONDS, MILLIONS_A_SECOND, perftest
+from programs import MEBIBYTES_A_SECOND, MEDIAN_MICROSECONDS, MILLIONS_A_SECOND, perftest, running
 from rows import Row, alone, show
 
 import ibpy
 
-ROUNDS, IDLE_SECONDS = 3, 3
+ROUNDS, CM_ROUNDS, IDLE_SECONDS = 3, 9, 3
+CLIENT, SERVER = "192.0.2.1", "192.0.2.2"
 MEBIBYTE = 2**20
 
 
@@ -46,6 +49,16 @@ def other_threads_ns() -> int:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in threads)
 
 
+def connection_microseconds(at_once: int) -> float:
+    """What cmtime takes for each connection, from creating its id to destroying it."""
+    with running(["cmtime", "-b", SERVER], stdout=subprocess.DEVNULL):
+        time.sleep(0.5)
+        command = "cmtime", "-b", CLIENT, "-s", SERVER, "-c", str(at_once)
+        runs = [subprocess.check_output(command, text=True, timeout=60) for _ in range(CM_ROUNDS)]
+    steps = (re.findall(r"^[a-z ]+:.* ([\d.]+)$", text, re.MULTILINE) for text in runs)
+    return statistics.median(sum(map(float, times)) for times in steps)
+
+
 def measure() -> Iterator[Row]:
     rate = median("ib_send_bw -s 64 -n 2000000", MILLIONS_A_SECOND)
     yield alone("ib_send_bw, 64 bytes", "M/s", rate, at_least=1)
@@ -53,6 +66,8 @@ def measure() -> Iterator[Row]:
     yield alone("ib_write_bw, 1 MiB", "GB/s", speed, at_least=2)
     yield alone("ib_send_lat, one way", "µs", median("ib_send_lat -n 5000", MEDIAN_MICROSECONDS))
     yield alone("ib_read_lat", "µs", median("ib_read_lat -n 5000", MEDIAN_MICROSECONDS))
+    for name, at_once in ("a process's first connection", 1), ("each of 2,000 at once", 2000):
+        yield alone(f"cmtime, {name}", "µs", connection_microseconds(at_once), at_most=1000)
     yield alone(f"The device's CPU in {IDLE_SECONDS} idle seconds", "ms", idle_cpu_ms(), at_most=0)
 
 

@@ -104,7 +104,7 @@ CASE(listening_without_binding_takes_every_address, any)
     accept_request(pair);
 }
 
-CASE(an_address_of_this_host_is_reached_from_itself, one_host)
+CASE(an_address_of_this_host_is_reached_from_itself, any)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
     OK(rdma_resolve_addr(id, NULL, at(server_host, 7471), PATIENCE_MS));
@@ -114,7 +114,7 @@ CASE(an_address_of_this_host_is_reached_from_itself, one_host)
     CHECK(id->verbs == listening(RDMA_PS_TCP)->verbs);
 }
 
-CASE(a_missing_neighbour_times_out_and_the_id_can_try_again, lab)
+CASE(a_missing_neighbour_times_out_and_the_id_can_try_again, lab_wire)
 {
     char neighbour[INET_ADDRSTRLEN];
     int prefix = strrchr(server_host, '.') - server_host;
@@ -125,7 +125,7 @@ CASE(a_missing_neighbour_times_out_and_the_id_can_try_again, lab)
     routed(id, 7471);
 }
 
-CASE(an_address_on_no_subnet_is_unreachable, lab)
+CASE(an_address_on_no_subnet_is_unreachable, lab_wire)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
     FAILS(rdma_resolve_addr(id, NULL, at(NOBODYS, 7471), PATIENCE_MS), ENETUNREACH);

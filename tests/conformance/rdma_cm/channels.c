@@ -113,33 +113,3 @@ CASE(closing_the_last_copy_of_a_channel_destroys_its_ids, any)
     EXPECT(pair.client, DISCONNECTED, 0);
     OK(rdma_bind_addr(new_id(RDMA_PS_TCP), at(server_host, port)));
 }
-
-/* More than a ring holds, and more than a backlog. No QPs: they are not what is tested. */
-CASE(two_thousand_ids_connect_at_once_on_one_channel, embedded)
-{
-    enum { COUNT = 2000 };
-    static struct rdma_cm_id *clients[COUNT];
-    struct rdma_cm_id *listener = listening(RDMA_PS_TCP);
-    struct rdma_event_channel *channel = rdma_create_event_channel();
-    for (int i = 0; i < COUNT; i++) {
-        OK(rdma_create_id(channel, &clients[i], NULL, RDMA_PS_TCP));
-        routed(clients[i], port_of(listener));
-    }
-    for (int i = 0; i < COUNT; i++)
-        OK(rdma_connect(clients[i], &(struct rdma_conn_param){.qp_num = 2 + i}));
-    for (int i = 0; i < COUNT; i++) {
-        struct event request = EXPECT(listener, CONNECT_REQUEST, 0);
-        OK(rdma_accept(request.id, &(struct rdma_conn_param){.qp_num = request.conn.qp_num}));
-    }
-    for (int i = 0; i < COUNT; i++) {
-        struct event reply = next_event(channel);
-        CHECK(reply.type == RDMA_CM_EVENT_CONNECT_RESPONSE);
-        CHECK(reply.id == clients[reply.conn.qp_num - 2]);
-        OK(rdma_establish(reply.id));
-    }
-    for (int i = 0; i < COUNT; i++)
-        EQUAL(next_event(listener->channel).type, RDMA_CM_EVENT_ESTABLISHED);
-    rdma_destroy_event_channel(channel);
-    for (int i = 0; i < COUNT; i++)
-        EQUAL(next_event(listener->channel).type, RDMA_CM_EVENT_DISCONNECTED);
-}

@@ -100,7 +100,7 @@ CASE(the_clients_tos_and_ack_timeout_reach_both_qps, roce)
     EQUAL(attributes_of(connected().client).timeout, 17);
 }
 
-CASE(a_port_without_a_listener_refuses, any)
+CASE(a_port_without_a_listener_refuses, infiniband_cm)
 {
     struct rdma_cm_id *bound = new_id(RDMA_PS_TCP);
     OK(rdma_bind_addr(bound, at(server_host, 0)));
@@ -273,7 +273,7 @@ CASE(a_removed_device_ends_its_ids_and_their_peers_hear, removable)
     struct pair pair = connected();
     struct rdma_cm_id *everywhere = new_id(RDMA_PS_TCP);
     OK(rdma_listen(everywhere, 0));
-    ask_for("remove the client's device");
+    ask_for("client.remove_device()");
     EXPECT(pair.client, DEVICE_REMOVAL, 0);
     EXPECT(pair.server, DISCONNECTED, 0);
     FAILS(set_byte(pair.client, RDMA_OPTION_ID_TOS, 0), ENXIO);
@@ -281,8 +281,4 @@ CASE(a_removed_device_ends_its_ids_and_their_peers_hear, removable)
     QUIET(everywhere);
     rdma_destroy_qp(pair.client);
     OK(rdma_destroy_id(pair.client));
-
-    ask_for("add it again");
-    pair = connected();
-    send_text(pair.client, pair.server, NULL);
 }

@@ -1,6 +1,9 @@
 #include "harness.h"
 
 #include <netdb.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 
 const char *client_host, *server_host;
 struct rdma_conn_param usual = {.retry_count = 7, .rnr_retry_count = 7};
@@ -182,6 +185,46 @@ void send_text(struct rdma_cm_id *from, struct rdma_cm_id *to, const struct rdma
     CHECK(rdma_get_recv_comp(to, &wc) == 1 && wc.status == IBV_WC_SUCCESS);
     CHECK(!strcmp(room + (path ? GRH : 0), text));
     OK(rdma_dereg_mr(in) || rdma_dereg_mr(out));
+}
+
+static int line; /* A socket to the other process. */
+pid_t child;
+
+void tell(int number)
+{
+    EQUAL(write(line, &number, sizeof number), sizeof number);
+}
+
+int hear(void)
+{
+    int number;
+    EQUAL(read(line, &number, sizeof number), sizeof number);
+    return number;
+}
+
+bool in_child(void)
+{
+    int ends[2];
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    child = fork();
+    line = ends[!child];
+    close(ends[!!child]);
+    if (!child)
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+    return !child;
+}
+
+void await_death(void)
+{
+    tell(0);
+    pause();
+}
+
+void kill_child(void)
+{
+    hear();
+    OK(kill(child, SIGKILL));
+    EQUAL(waitpid(child, NULL, 0), child);
 }
 
 void ask_for(const char *action)

@@ -16,7 +16,7 @@
 
 enum { PATIENCE_MS = 60000, QUIET_MS = 100, REJECTED_BY_PROGRAM = 28, GRH = 40 };
 
-/* The second argument is what a device needs for the case: see test_rdma_cm.py. */
+/* The second argument is what a device needs for the case: see runner.py. */
 #define CASE(name, needs)                                                                          \
     static void name(void);                                                                        \
     __attribute__((constructor)) static void enlist_##name(void)                                   \
@@ -75,5 +75,13 @@ struct pair connected(void);
 void accept_request(struct pair pair);
 void send_text(struct rdma_cm_id *from, struct rdma_cm_id *to, const struct rdma_ud_param *path);
 
-/* Has the test that runs the case do something, and waits until it has. */
+/* A second process, forked before librdmacm is used. The two exchange numbers. */
+extern pid_t child;
+bool in_child(void);
+void tell(int number);
+int hear(void);
+void await_death(void);
+void kill_child(void); /* Once it has called await_death. */
+
+/* Has the test evaluate some Python, in which `client` and `server` are the devices' faults. */
 void ask_for(const char *action);

@@ -2,50 +2,6 @@
 #include "harness.h"
 
 #include <rdma/rsocket.h>
-#include <signal.h>
-#include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
-
-static int line; /* A socket to the other process. */
-static pid_t child;
-
-static void tell(int number)
-{
-    EQUAL(write(line, &number, sizeof number), sizeof number);
-}
-
-static int hear(void)
-{
-    int number;
-    EQUAL(read(line, &number, sizeof number), sizeof number);
-    return number;
-}
-
-static bool in_child(void)
-{
-    int ends[2];
-    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
-    child = fork();
-    line = ends[!child];
-    close(ends[!!child]);
-    if (!child)
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-    return !child;
-}
-
-static void await_death(void)
-{
-    tell(0);
-    pause();
-}
-
-static void kill_child(void)
-{
-    hear();
-    OK(kill(child, SIGKILL));
-    EQUAL(waitpid(child, NULL, 0), child);
-}
 
 static struct rdma_cm_id *connect_to_other(void)
 {

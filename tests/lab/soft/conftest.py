@@ -1,7 +1,45 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from ibpy.lab.soft import PortSpec, SoftFabric
-from tests.lab.soft.support import open_ends
+from tests.lab.soft.support import need, open_ends
+
+DEVICE_SOURCES = sorted(Path(__file__).parents[3].glob("native/soft/**/*.c"))
+
+
+@pytest.fixture(scope="session")
+def sanitized():
+    """Builds a program with the device in it, under sanitizers, and returns its command.
+
+    IBPY_SANITIZE=thread chooses ThreadSanitizer.
+    """
+    sanitizers = os.environ.get("IBPY_SANITIZE", "address,undefined")
+    gcc = need("gcc"), "-std=gnu11", "-Og", "-g", f"-fsanitize={sanitizers}"
+    gcc += ("-fno-sanitize-recover=all",)
+    # Sanitizers older than the kernel cannot cope with its address randomisation.
+    steady = [setarch, "-R"] if (setarch := shutil.which("setarch")) else []
+    if steady and subprocess.run([*steady, "true"], capture_output=True).returncode:
+        steady = []
+    # Not under pytest's own folder, which other users cannot enter.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        device = Path(folder, "device.o")
+        subprocess.run([*gcc, "-r", *DEVICE_SOURCES, "-o", device], check=True)
+
+        def build(name, sources, *options):
+            program = Path(folder, name)
+            subprocess.run(
+                [*gcc, *sources, device, *options, "-pthread", "-o", program], check=True
+            )
+            program.chmod(0o755)
+            return [*steady, program]
+
+        yield build
 
 
 @pytest.fixture

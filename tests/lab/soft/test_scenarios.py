@@ -1,58 +1,42 @@
-"""Runs the C scenarios against the device, built with sanitizers.
-
-IBPY_SANITIZE=thread chooses ThreadSanitizer instead.
-"""
+"""Runs the C scenarios against the device, built with sanitizers."""
 
 import os
 import re
-import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from ibpy.lab.faults import Faults
-from tests.lab.soft.support import need
 
 HERE = Path(__file__).parent
-SOURCES = [*HERE.glob("scenarios/*.c"), *HERE.parents[2].glob("native/soft/**/*.c")]
+SOURCES = sorted(HERE.glob("scenarios/*.c"))
 SCENARIOS = sorted(
     name for file in SOURCES for name in re.findall(r"^SCENARIO\((\w+)\)", file.read_text(), re.M)
 )
-SANITIZERS = os.environ.get("IBPY_SANITIZE", "address,undefined")
 NOBODY = 65534
 
 
 @pytest.fixture(scope="module")
-def run():
-    # Not under pytest's own folder, which other users cannot enter.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder).chmod(0o755)
-        program = Path(folder, "scenarios")
-        flags = ["-std=gnu11", "-Og", "-g", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
-        subprocess.run([need("gcc"), *flags, *SOURCES, "-pthread", "-o", program], check=True)
-        program.chmod(0o755)
-        # Sanitizers older than the kernel cannot cope with its address randomisation.
-        steady = [setarch, "-R"] if (setarch := shutil.which("setarch")) else []
-        if steady and subprocess.run([*steady, "true"], capture_output=True).returncode:
-            steady = []
+def run(sanitized):
+    program = sanitized("scenarios", SOURCES)
 
-        def run(scenario, *, prefix=(), env=os.environ, **options):
-            env = {**env, "IBPY_DEVICE": "soft0", "TSAN_OPTIONS": "die_after_fork=0"}
-            command = [*prefix, *steady, program, scenario]
-            result = subprocess.run(
-                command, env=env, capture_output=True, text=True, timeout=120, **options
-            )
-            assert result.returncode == 0, result.stderr
+    def run(scenario, *, prefix=(), env=os.environ, **options):
+        env = {**env, "IBPY_DEVICE": "soft0", "TSAN_OPTIONS": "die_after_fork=0"}
+        command = [*prefix, *program, scenario]
+        result = subprocess.run(
+            command, env=env, capture_output=True, text=True, timeout=120, **options
+        )
+        assert result.returncode == 0, result.stderr
 
-        yield run
+    return run
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_scenario(run, fabric, scenario):
     run(scenario)
-    assert [file.name for file in fabric.directory.iterdir() if file.is_file()] == ["fabric"]
+    files = {file.name for file in fabric.directory.iterdir() if file.is_file()}
+    assert files - {"cm-ports"} == {"fabric"}
 
 
 @pytest.mark.parametrize("between", ["threads", "processes"])

@@ -3,6 +3,7 @@
  * `make fuzz ARGS=host` runs it under libFuzzer, and a scenario in host.c on seeded input.
  */
 #include "../../../../native/soft/host/host.h"
+#include "fuzz.h"
 
 #include <assert.h>
 #include <fcntl.h>
@@ -11,27 +12,6 @@
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
-
-struct input {
-    const uint8_t *data;
-    size_t left;
-};
-
-/* Zeros once the input has run out. */
-static void take(struct input *input, void *out, size_t length)
-{
-    size_t there = MIN(length, input->left);
-    memset(mempcpy(out, input->data, there), 0, length - there);
-    input->data += there;
-    input->left -= there;
-}
-
-static uint8_t byte(struct input *input)
-{
-    uint8_t value;
-    take(input, &value, 1);
-    return value;
-}
 
 /* On the heap and of the exact size, so that the sanitizer sees any access past its end. */
 static void *exactly(const void *data, size_t length)

@@ -19,6 +19,7 @@
 #define ANY(address) ((struct sockaddr *)&(address))
 
 int fuzz_host(const uint8_t *data, size_t size);
+int fuzz_cm(const uint8_t *data, size_t size);
 
 static bool holds(int file, const char *wanted)
 {
@@ -194,5 +195,16 @@ SCENARIO(the_host_view_survives_seeded_noise)
             data[i] = random();
         data[0] %= 3;
         OK(fuzz_host(data, round % 8 ? sizeof data : random() % sizeof data));
+    }
+}
+
+SCENARIO(rdma_cm_survives_seeded_noise)
+{
+    uint8_t data[2048];
+    srandom(1);
+    for (int round = 0; round < 200; round++) {
+        for (size_t i = 0; i < sizeof data; i++)
+            data[i] = random();
+        OK(fuzz_cm(data, sizeof data));
     }
 }

@@ -1,0 +1,75 @@
+"""rdma_cm as a C program sees it. The cases are in rdma_cm/, and rxe is right about them."""
+
+import json
+import os
+import socket
+import subprocess
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+import ibpy
+import ibpy.lab
+from ibpy.lab._links import links
+from ibpy.lab.faults import Faults
+from ibpy.lab.soft import SoftFabric
+from ibpy.testing._needs import skip_unless
+from ibpy.testing._selection import is_embedded, peer_of
+from tests.conformance.rdma_cm import runner
+
+CASES = runner.cases_in(runner.SOURCES)
+
+
+@pytest.fixture(scope="session")
+def program(pytestconfig):
+    return runner.build(pytestconfig.rootpath / "build/conformance")
+
+
+def address_of(name):
+    with ibpy.open(name) as device:
+        if not (ifindex := device.port.select_gid().ifindex):
+            pytest.skip(f"{name} names no network interface")
+    command = "ip", "-4", "-json", "address", "show", socket.if_indextoname(ifindex)
+    return json.loads(subprocess.check_output(command))[0]["addr_info"][0]["local"]
+
+
+def run_on_embedded(program, case):
+    with SoftFabric.create() as fabric, Faults("soft0", fabric) as faults:
+        command = program, case, "192.0.2.1", "192.0.2.2"
+        runner.run(command, os.environ | fabric.environment(), client=faults)
+
+
+def run_on_scratch_rxe(program, case):
+    """The kernel lets go of a device only when the case has ended, so nothing waits for that."""
+    with ExitStack() as stack:
+        names = stack.enter_context(links("rxe"))
+
+        def remove_device():
+            stack.enter_context(subprocess.Popen(["rdma", "link", "delete", names[0]]))
+
+        command = program, case, *map(address_of, names)
+        runner.run(command, client=SimpleNamespace(remove_device=remove_device))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_rdma_cm(rdma_device, program, case):
+    name = rdma_device.name
+    if is_embedded(name):
+        return run_on_embedded(program, case)
+    skip_unless(rdma_device, ["rdma_cm"])
+    lab, iwarp = ibpy.lab.current(), rdma_device.transport is ibpy.Transport.IWARP
+    in_guest = bool(lab and lab.name == "vm" and name.startswith("rxe"))
+    offered = {
+        "any": True,
+        "infiniband_cm": not iwarp,
+        "roce": not iwarp and rdma_device.port.query().link_layer is ibpy.LinkLayer.ETHERNET,
+        "two_devices": peer_of(name),
+        "lab_wire": in_guest,
+        "removable": in_guest,
+    }
+    if not offered[CASES[case]]:
+        pytest.skip(f"{name} does not meet the need {CASES[case]!r}")
+    if CASES[case] == "removable":
+        return run_on_scratch_rxe(program, case)
+    return runner.run([program, case, address_of(name), address_of(peer_of(name) or name)])
