@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from ibpy._errors import InvalidArgument
+from ibpy._errors import InvalidArgument, system_errors
 from ibpy._text import quoted
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import Interrupted, Job, Signals, run_here
@@ -74,7 +74,7 @@ class Fabric(ABC):
             stderr=_descriptor("stderr", stderr),
         )
         try:
-            with Signals() as signals:
+            with system_errors("cannot run the lab"), Signals() as signals:
                 return self._run(job, signals)
         except Interrupted as interruption:
             return 128 + interruption.signal

@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ipaddress import IPv4Network
@@ -15,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ibpy._runtime import start_thread
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import which
 from ibpy.lab._progress import note
@@ -125,7 +125,7 @@ def _remove(interface: str) -> None:
         if remover.wait(_REMOVE_TIMEOUT):
             note(f"could not remove {interface}; try `ip link del {interface}`")
     except subprocess.TimeoutExpired:
-        threading.Thread(target=remover.wait, daemon=True).start()
+        start_thread("lab-reaper", remover.wait)
         note(f"the devices on {interface} will go when the last program has closed them")
 
 

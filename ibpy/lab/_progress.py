@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ibpy._runtime import start_thread
 from ibpy._text import printable
 
 
@@ -32,8 +33,7 @@ def step(text: str) -> Iterator[None]:
             draw()
 
     draw()
-    clock = threading.Thread(target=tick, daemon=True)
-    clock.start()
+    clock = start_thread("lab-progress", tick)
     try:
         yield
     finally:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 import ibpy
-from ibpy._errors import Error, InvalidArgument
+from ibpy._errors import Error, InvalidArgument, system_errors
 from ibpy._text import quoted
 from ibpy.lab import _links
 from ibpy.lab._errors import LabError
@@ -34,7 +34,9 @@ class Host(LocalFabric):
                 return
             if reason := _links.why_no_links():
                 raise LabError(f"no usable RDMA device ({'; '.join(reasons)}), and {reason}")
-        with _links.links(self.make or _links.kinds()[0]) as devices:
+        with ExitStack() as stack:
+            with system_errors("cannot make the lab's links"):
+                devices = stack.enter_context(_links.links(self.make or _links.kinds()[0]))
             for name in devices:
                 if reason := why_unusable(name):
                     raise LabError(f"made {name}, but cannot use it: {reason}")

@@ -16,6 +16,7 @@ from ibpy.lab._errors import GuestCrash
 from ibpy.lab._fabric import Fabric, lab_environment, option
 from ibpy.lab._process import SBIN, Job, Signals
 from ibpy.lab._progress import note
+from ibpy.lab.soft._environment import without_fabric
 
 if TYPE_CHECKING:
     from ibpy.lab.vm._qemu import Machine
@@ -106,7 +107,7 @@ class VM(Fabric):
             variables["IBPY_LAB_GUEST"] = str(number)
             variables["IBPY_LAB_ADDRESS"] = f"192.0.2.{1 + number}"
             variables["IBPY_LAB_PEER"] = f"192.0.2.{2 - number}"
-        return job.environment(variables)
+        return without_fabric(job.environment(variables))  # a soft lab would hide rxe
 
 
 def _shares(job: Job) -> list[Path]:

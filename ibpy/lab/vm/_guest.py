@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import math
 import os
 import queue
 import re
@@ -17,6 +16,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Self
 
+from ibpy._runtime import deadline_after, start_thread, time_left
+from ibpy._runtime.deadlines import next_sleep
 from ibpy.lab._errors import GuestCrash
 from ibpy.lab._process import Interrupted, Job, Signals, in_foreground, kill_daemon
 from ibpy.lab.vm import _agent as agent
@@ -24,7 +25,6 @@ from ibpy.lab.vm._qemu import Machine, read_console
 
 _BOOT_TIMEOUT = 300
 _STOP_TIMEOUT = 20
-_WAIT_SLICE = 0.25
 _CONSOLE_LINES = 40
 _DIED = -1
 _CAUSE = re.compile(r"\bBUG\b|Oops|general protection fault|Kernel panic")
@@ -50,7 +50,7 @@ class Guest:
                 qemu = self._machine.start(self._console, port.fileno())
             stack.callback(kill_daemon, qemu)
             self._stack = stack.pop_all()
-        threading.Thread(target=self._listen, args=[self._socket.dup()], daemon=True).start()
+        start_thread("guest-output", self._listen, self._socket.dup())
         self._channel = agent.Channel(self._socket.fileno())
         self._sending = threading.Lock()
         return self
@@ -74,7 +74,7 @@ class Guest:
             "merged": os.path.sameopenfile(job.stdout, job.stderr),  # which keeps their order
         }
         self._send(agent.START, marshal.dumps(request))
-        threading.Thread(target=self._forward_input, daemon=True).start()
+        start_thread("guest-input", self._forward_input)
 
     def send_signal(self, number: int) -> None:
         self._send(agent.SIGNAL, bytes([number]))
@@ -146,7 +146,7 @@ class Run:
             return self._await_exit(guests)
 
     def _await_boot(self, guests: list[Guest]) -> None:
-        booting, deadline = set(guests), time.monotonic() + _BOOT_TIMEOUT
+        booting, deadline = set(guests), deadline_after(_BOOT_TIMEOUT)
         while booting:
             try:
                 guest, kind, _ = self._next(deadline)
@@ -161,7 +161,7 @@ class Run:
     def _await_exit(self, guests: list[Guest]) -> int:
         job = self._job
         statuses: dict[Guest, int] = {}
-        deadline = time.monotonic() + (job.timeout or math.inf)
+        deadline = deadline_after(job.timeout)
         stopping, timed_out = 0, False
         while len(statuses) < len(guests):
             try:
@@ -174,7 +174,7 @@ class Run:
                 if stopping and kind != signal.SIGPIPE:  # asked twice: do not wait any longer
                     break
                 if not stopping:
-                    stopping, deadline = kind, time.monotonic() + _STOP_TIMEOUT
+                    stopping, deadline = kind, deadline_after(_STOP_TIMEOUT)
                     for each in guests:
                         each.send_signal(kind)
             elif kind == _DIED:
@@ -188,11 +188,10 @@ class Run:
         return next(filter(None, statuses.values()), 0)
 
     def _next(self, deadline: float) -> tuple[Guest | None, int, bytes]:
-        # In slices, because a signal that reaches another thread does not interrupt a wait.
-        while (left := deadline - time.monotonic()) > _WAIT_SLICE:
+        while time_left(deadline):
             with suppress(queue.Empty):
-                return self._events.get(timeout=_WAIT_SLICE)
-        return self._events.get(timeout=max(left, 0))
+                return self._events.get(timeout=next_sleep(deadline))
+        return self._events.get_nowait()
 
 
 def _terminal_size(descriptor: int) -> tuple[int, int] | None:

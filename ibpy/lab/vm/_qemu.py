@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
+from ibpy._runtime import deadline_after, time_left
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab._progress import note
@@ -162,8 +163,8 @@ def _boots(machine: Machine) -> bool:
     with tempfile.TemporaryFile() as console:
         qemu = machine.start(console, probe=_PROBE_PASSED)
         try:
-            deadline = time.monotonic() + _PROBE_TIMEOUT
-            while qemu.poll() is None and time.monotonic() < deadline:
+            deadline = deadline_after(_PROBE_TIMEOUT)
+            while qemu.poll() is None and time_left(deadline):
                 if "KVM internal error" in read_console(console):  # after which QEMU hangs
                     break
                 time.sleep(0.05)

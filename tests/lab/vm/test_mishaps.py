@@ -189,3 +189,20 @@ def test_a_dynamic_busybox_is_refused(qemu, mocks):
     (mocks / "busybox").symlink_to("/bin/sh")
     with pytest.raises(ibpy.lab.LabError, match="install busybox-static"):
         qemu.run()
+
+
+def test_a_failure_of_the_system_is_an_error_of_ours_too(programs, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no-such-kernel") as caught:
+        ibpy.lab.fabric("vm", kernel=tmp_path / "no-such-kernel").run(["true"])
+    assert isinstance(caught.value, ibpy.Error)
+
+
+def test_a_guest_does_not_inherit_the_embedded_fabric(qemu, monkeypatch):
+    given = []
+    monkeypatch.setattr(_guest.Run, "run", lambda _, __, environments: given.extend(environments))
+    with ibpy.lab.fabric("soft").up() as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        qemu.run()
+    assert "libibpy-soft" in variables["LD_PRELOAD"]
+    assert not any("ibpy-soft" in value for value in given[0].values())
