@@ -18,7 +18,7 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes gcc python3-dev python3-venv \
-            libibverbs-dev libibumad-dev librdmacm-dev
+            libibverbs-dev libibumad-dev librdmacm-dev iproute2
           python3 -m venv .venv
           .venv/bin/pip install pytest "${IBPY:?set the repository variable IBPY}"
 
@@ -47,3 +47,10 @@ jobs:
             qemu-system-x86 busybox-static iproute2 kmod zstd
           sudo chmod a+rw /dev/kvm || true
           .venv/bin/ibpy lab run --on vm --rerun -- .venv/bin/pytest --rdma-required
+
+      - name: Keep the packets of failed tests
+        if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: rdma-captures
+          path: rdma-captures

@@ -9,6 +9,9 @@ rdma:
   cache:
     key: ibpy-vm-debian-12
     paths: [.ibpy-cache]
+  artifacts:
+    when: on_failure
+    paths: [rdma-captures]
   script:
     - apt-get update
     - >

@@ -61,7 +61,10 @@ def _create(kind: QPType, options: dict[str, Any]) -> QueuePair:
 
 def address_of(device: Device) -> str:
     """The IPv4 address of the network interface beneath a RoCE or iWARP device."""
-    interface = interface_of(device.port.select_gid()) or ""
+    return address_of_interface(interface_of(device.port.select_gid()) or "", str(device))
+
+
+def address_of_interface(interface: str, device: str = "the device") -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         try:
             reply = fcntl.ioctl(handle, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))

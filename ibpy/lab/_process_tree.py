@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ibpy._runtime import deadline_after, time_left
+
 
 class _Process(NamedTuple):
     pid: int
@@ -29,10 +31,14 @@ def terminate_tree(leader: int, grace: float, *, reaped: bool) -> None:
         for pid, _ in tree:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
-        deadline = time.monotonic() + grace
-        while tree and time.monotonic() < deadline:
+        deadline = deadline_after(grace)
+        while tree and time_left(deadline):
             time.sleep(0.01)
             tree = _members(leader, reaped, tree)
+
+
+def descendants(pid: int) -> set[int]:
+    return _with_descendants({pid}, list(_running())) - {pid}
 
 
 def _members(
@@ -45,9 +51,14 @@ def _members(
         for p in running
         if p.group == leader or (p.pid == leader and not reaped) or p[:2] in known
     }
-    while children := {p.pid for p in running if p.parent in members} - members:
-        members |= children
+    members = _with_descendants(members, running)
     return frozenset((p.pid, p.started) for p in running if p.pid in members)
+
+
+def _with_descendants(members: set[int], running: list[_Process]) -> set[int]:
+    while children := {p.pid for p in running if p.parent in members} - members:
+        members = members | children
+    return members
 
 
 def _running() -> Iterator[_Process]:

@@ -5,8 +5,9 @@ of ibpy, and look for devices, only once a test asks for one.
 """
 
 from ibpy.testing._evidence import LeakWarning
+from ibpy.testing._hosts import Host
 from ibpy.testing._pairs import End, Pair
 
-__all__ = ["End", "LeakWarning", "Pair"]
+__all__ = ["End", "Host", "LeakWarning", "Pair"]
 
 pytest_plugins = ["ibpy.testing._plugin", "ibpy.testing._fixtures"]

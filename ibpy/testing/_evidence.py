@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from ibpy.verbs import Device, QueuePair
     from ibpy.verbs._internal import Resource
 
-_MOST_QPS_SHOWN = 20
-_SECONDS_TO_LET_GO = 1.0  # a thread that handles a disconnect holds its connection for a moment
+_MAX_QPS_SHOWN = 20
+_RELEASE_TIMEOUT = 1.0  # a thread that handles a disconnect holds its connection for a moment
 
 
 class LeakWarning(pytest.PytestWarning):
@@ -33,7 +33,7 @@ class Evidence:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._counters = counters(device)
-        self.excused: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self.fixture_owned: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._left_open: list[weakref.ref[Resource]] = []
 
     def describe(self) -> Iterator[str]:
@@ -43,9 +43,7 @@ class Evidence:
         try:
             yield f"{device.port}: {device.port.state.name}"
             qps = [each for each in _open_objects(device) if isinstance(each, QueuePair)]
-            yield from map(_describe_qp, qps[:_MOST_QPS_SHOWN])
-            if len(qps) > _MOST_QPS_SHOWN:
-                yield f"and {len(qps) - _MOST_QPS_SHOWN} more QPs"
+            yield from at_most(list(map(_describe_qp, qps)))
             changes = {n: v - self._counters.get(n, 0) for n, v in counters(device).items()}
             moved = ", ".join(f"{name} {change:+}" for name, change in changes.items() if change)
             yield f"counters: {moved or 'none moved'}"
@@ -54,12 +52,12 @@ class Evidence:
 
     def note_open_objects(self) -> None:
         """Call this before the device closes them."""
-        left_open = (each for each in _open_objects(self._device) if each not in self.excused)
+        left_open = (each for each in _open_objects(self._device) if each not in self.fixture_owned)
         self._left_open = list(map(weakref.ref, left_open))
 
     def leaks(self) -> list[str]:
         """Those of them that something still refers to. Dropping an object is not a leak."""
-        deadline = time.monotonic() + _SECONDS_TO_LET_GO
+        deadline = time.monotonic() + _RELEASE_TIMEOUT
         while any(r() is not None for r in self._left_open) and time.monotonic() < deadline:
             if not gc.collect():
                 time.sleep(0.02)
@@ -67,6 +65,12 @@ class Evidence:
 
 
 EVIDENCE = pytest.StashKey[Evidence]()
+
+
+def at_most(qps: list[str]) -> Iterator[str]:
+    yield from qps[:_MAX_QPS_SHOWN]
+    if len(qps) > _MAX_QPS_SHOWN:
+        yield f"and {len(qps) - _MAX_QPS_SHOWN} more QPs"
 
 
 def counters(device: Device) -> dict[str, int]:

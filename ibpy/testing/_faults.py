@@ -1,26 +1,30 @@
-"""What the `faults` fixture gives: the embedded device's faults, or the few that rxe can have."""
+"""What the `faults` fixture gives: the embedded device's faults, or those of rxe and siw."""
 
 from __future__ import annotations
 
-import socket
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import NoReturn
 
 import pytest
 
 import ibpy
-from ibpy.lab import current
-from ibpy.lab._internal import PREFIX
-from ibpy.lab.faults import Faults, _between
+from ibpy.lab._internal import (
+    BY_CHANCE,
+    SENT_NOTHING,
+    AuditedFaults,
+    RxeWire,
+    Wire,
+    checked_impairment,
+    impair_call,
+    untouched,
+    wait_until,
+    wire_of,
+)
+from ibpy.lab.faults import Faults
 from ibpy.testing._evidence import counters
-from ibpy.testing._selection import peer_of
 from ibpy.verbs import Device, PortState, QPState, QueuePair
-
-_SETTLE_TIMEOUT = 30
-_NETEM = 0x10000  # the handle of the queueing discipline
-_STALE, _PERMANENT = 0x04, 0x80  # states of a neighbour
 
 
 class _QueuePairFaults:
@@ -29,18 +33,17 @@ class _QueuePairFaults:
         qp.modify(QPState.ERR)
 
 
-class EmbeddedFaults(Faults, _QueuePairFaults):
+class EmbeddedFaults(AuditedFaults, _QueuePairFaults):
     """Every fault, on a soft device."""
 
 
 class RealFaults(_QueuePairFaults):
     """The methods of `Faults`. Those that this device cannot offer skip the test."""
 
-    def __init__(self, device: Device, undo: ExitStack) -> None:
-        self._device, self._undo = device, undo
-        self._repairs: dict[str, Callable[[], None]] = {}
-        self._others: list[RealFaults] = []
-        undo.callback(self.clear)
+    def __init__(self, device: Device, report: Callable[[str], None], stack: ExitStack) -> None:
+        self._device, self._report, self._stack = device, report, stack
+        self._undo: dict[str, Callable[[], None]] = {}
+        self._by_device = {device.name: self}
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
         if name.startswith("_") or not hasattr(Faults, name):
@@ -48,8 +51,11 @@ class RealFaults(_QueuePairFaults):
         return lambda *_, **__: self._skip(name, "only the embedded device can")
 
     def on(self, device: str) -> RealFaults:
-        self._others.append(RealFaults(self._undo.enter_context(ibpy.open(device)), self._undo))
-        return self._others[-1]
+        if device not in self._by_device:
+            opened = self._stack.enter_context(ibpy.open(device))
+            self._by_device[device] = other = RealFaults(opened, self._report, self._stack)
+            other._by_device = self._by_device
+        return self._by_device[device]
 
     def impair(
         self,
@@ -64,34 +70,29 @@ class RealFaults(_QueuePairFaults):
         """With netem, which takes no seed and does not spare RC."""
         if reorder:
             self._skip("reorder", "only the embedded device can")
-        settings = {
-            "loss": 100 * _between("drop", drop, 1),
-            "duplicate": 100 * _between("duplicate", duplicate, 1),
-            "delay": round(1e6 * _between("delay", delay, 60)),
-        }
-        index = self._interface("impair")
-        self._repair("impair")
-        if any(settings.values()):
-            self._pin_neighbours(index)
-            _netlink("tc", "add", "netem", index, _NETEM, **settings)
-            self._repairs["impair"] = lambda: _netlink("tc", "del", "netem", index, _NETEM)
+        checked_impairment(drop, duplicate, reorder, delay, seed, reliable)
+        amounts = {"drop": drop, "duplicate": duplicate, "delay": delay}
+        wire = self._require_wire("impair")
+        self._end("impair")
+        if any(amounts.values()):
+            sent = self._packets_sent()
+            wire.impair(**amounts)
+            self._undo["impair"] = partial(self._end_impairment, wire, amounts, sent)
 
     def port_down(self) -> None:
-        """The other end of the wire loses its carrier too, and rxe may fail every QP of this."""
-        index, port = self._interface("port_down"), self._device.port
+        """On rxe the other end loses its carrier too, and every QP of this end may fail."""
+        wire, port = self._require_wire("port_down"), self._device.port
 
         def up() -> None:
-            _netlink("link", "set", index=index, state="up")
-            # Until both ends are running, a send fails and takes its QP with it.
-            _wait_for(lambda: all(end.get_attr("IFLA_OPERSTATE") == "UP" for end in _ends(index)))
-            _wait_for(lambda: port.state == PortState.ACTIVE)
+            wire.up()
+            wait_until(lambda: port.state == PortState.ACTIVE, f"bringing {port} up")
 
-        self._repairs["port_down"] = up
-        _netlink("link", "set", index=index, state="down")
-        _wait_for(lambda: port.state != PortState.ACTIVE)
+        self._undo["port_down"] = up
+        wire.down()
+        wait_until(lambda: port.state != PortState.ACTIVE, f"taking {port} down")
 
     def port_up(self) -> None:
-        self._repair("port_down")
+        self._end("port_down")
 
     def counters(self, sl: int | None = None) -> dict[str, int]:
         """The kernel's counters for the port, under the driver's own names."""
@@ -100,69 +101,41 @@ class RealFaults(_QueuePairFaults):
         return counters(self._device)
 
     def clear(self) -> None:
-        for other in self._others:
-            other.clear()
-        for fault in reversed(list(self._repairs)):
-            self._repair(fault)
+        for faults in self._by_device.values():
+            for fault in reversed(list(faults._undo)):
+                faults._end(fault)
 
-    def _repair(self, fault: str) -> None:
-        if repair := self._repairs.pop(fault, None):
-            repair()
+    @cached_property
+    def _wire(self) -> Wire | None:
+        wire = wire_of(self._device.name)
+        if wire:
+            self._stack.callback(wire.close)
+            self._stack.callback(self.clear)
+        return wire
 
-    def _pin_neighbours(self, index: int) -> None:
-        """Takes ARP off the wire. Were it lost too, no address handle could be made."""
-        if "neighbours" in self._repairs:
+    def _require_wire(self, fault: str) -> Wire:
+        return self._wire or self._skip(fault, "that takes rxe or siw made by `ibpy lab run`")
+
+    def _end(self, fault: str) -> None:
+        if undo := self._undo.pop(fault, None):
+            undo()
+
+    def _end_impairment(self, wire: Wire, amounts: dict[str, float], sent_before: int) -> None:
+        met, dropped = wire.end_impairment()
+        # What rxe did not count is the kernel's own traffic, such as IPv6's.
+        if isinstance(wire, RxeWire) and self._packets_sent() == sent_before:
+            why = SENT_NOTHING
+        elif not met:
+            why = "nothing crossed the wire meanwhile; use `rdma_hosts` or a pair for the two ends"
+        elif not (dropped or amounts["duplicate"] or amounts["delay"]):
+            why = BY_CHANCE.format(met)
+        else:
             return
-        near, far = _ends(index)
-        entries = [
-            {"ifindex": own["index"], "dst": address.get_attr("IFA_ADDRESS")}
-            | {"lladdr": other.get_attr("IFLA_ADDRESS"), "state": _PERMANENT}
-            for own, other in ((near, far), (far, near))
-            for address in _netlink("get_addr", socket.AF_INET, index=other["index"])
-        ]
-        for entry in entries:
-            _netlink("neigh", "replace", **entry)
+        self._report(untouched(impair_call(amounts), self._device.name, why))
 
-        def unpin() -> None:
-            for entry in entries:
-                _netlink("neigh", "replace", **entry | {"state": _STALE})
-
-        self._repairs["neighbours"] = unpin
-
-    def _interface(self, fault: str) -> int:
-        if not on_lab_wire(self._device):
-            self._skip(fault, "that takes an rxe link made by `ibpy lab run`")
-        return self._device.port.gids()[0].ifindex
+    def _packets_sent(self) -> int:
+        found = counters(self._device)
+        return found.get("sent_pkts", 0) + found.get("send_err", 0)
 
     def _skip(self, fault: str, reason: str) -> NoReturn:
         pytest.skip(f"no {fault} on {self._device.name}: {reason}")
-
-
-def on_lab_wire(device: Device) -> bool:
-    """Whether the device is rxe on a veth pair of the lab's own, which a test may disturb."""
-    lab = current()
-    if not (lab and device.name.startswith("rxe") and peer_of(device.name)):
-        return False
-    interface = socket.if_indextoname(device.port.gids()[0].ifindex)
-    return lab.name == "vm" or interface.startswith(PREFIX)
-
-
-def _netlink(method: str, *arguments: object, **options: object) -> Any:
-    from pyroute2 import IPRoute
-
-    with IPRoute(groups=0) as route:
-        return getattr(route, method)(*arguments, **options)
-
-
-def _ends(index: int) -> tuple[Any, Any]:
-    (near,) = _netlink("get_links", index)
-    (far,) = _netlink("get_links", near.get_attr("IFLA_LINK"))
-    return near, far
-
-
-def _wait_for(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _SETTLE_TIMEOUT
-    while not condition():
-        if time.monotonic() > deadline:
-            pytest.fail(f"the port did not follow its interface within {_SETTLE_TIMEOUT} s")
-        time.sleep(0.01)

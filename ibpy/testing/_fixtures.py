@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 import ibpy
 from ibpy.testing._evidence import EVIDENCE, Evidence
+from ibpy.testing._hosts import Host, hosts_on
 from ibpy.testing._needs import skip_unless
 from ibpy.testing._pairs import Pair, pair_on
 from ibpy.testing._selection import is_embedded, peer_of, selection
-from ibpy.testing._summary import DEVICE_PROPERTY
+from ibpy.testing._summary import DEVICE_PROPERTY, add_note
+from ibpy.testing._testbed import TESTBED
 
 if TYPE_CHECKING:
     from ibpy.ipoib._pair import Node
@@ -24,41 +26,42 @@ if TYPE_CHECKING:
 
 
 @pytest.fixture(scope="session")
-def rdma_device_name(request: pytest.FixtureRequest) -> Iterator[str]:
+def rdma_device_name(request: pytest.FixtureRequest) -> str:
     """The name of the device under test, for fixtures of a wider scope than one test."""
     name: str = getattr(request, "param", None) or selection(request.config).devices[0]
-    if is_embedded(name) and not os.environ.get("IBPY_SOFT_FABRIC"):
-        from ibpy.lab.soft import SoftFabric
-
-        # A fabric of its own keeps this process's faults from any other.
-        with SoftFabric.create() as fabric, fabric.activated():
-            yield name
-    else:
-        yield name
+    request.config.stash[TESTBED].begin(name)  # collection cannot see `getfixturevalue`
+    return name
 
 
 @pytest.fixture
 def rdma_device(request: pytest.FixtureRequest, rdma_device_name: str) -> Iterator[Device]:
     """An open device, which is also the one that `ibpy.open()` gives during the test."""
-    with ibpy.open(rdma_device_name) as device, pytest.MonkeyPatch.context() as patch:
+    request.config.stash[TESTBED].begin(rdma_device_name)
+    with ibpy.open(rdma_device_name) as device:
         label = DEVICE_PROPERTY, rdma_device_name
         if label not in request.node.user_properties:  # collection cannot see `getfixturevalue`
             request.node.user_properties.append(label)
         for marker in request.node.iter_markers("rdma"):
-            skip_unless(device, marker.args)
-        patch.setenv("IBPY_DEVICE", rdma_device_name)
+            skip_unless(device, marker.args, for_children="rdma_hosts" in request.fixturenames)
         evidence = request.node.stash[EVIDENCE] = Evidence(device)
         yield device
         evidence.note_open_objects()
 
 
 @pytest.fixture
+def rdma_hosts(request: pytest.FixtureRequest, rdma_device: Device) -> Iterator[tuple[Host, Host]]:
+    """Two ends for programs, each with `.device` and `.address`. `faults` acts on the first."""
+    with hosts_on(rdma_device, request.config.stash[TESTBED]) as hosts:
+        yield hosts
+
+
+@pytest.fixture
 def _far_device(request: pytest.FixtureRequest, rdma_device: Device) -> Iterator[Device]:
     """Where a pair's second end goes. rxe's own loopback would bypass the wire and its faults."""
-    if "faults" in request.fixturenames:
-        from ibpy.testing._faults import on_lab_wire
+    if "faults" in request.fixturenames and rdma_device.name.startswith("rxe"):
+        from ibpy.lab._internal import wire_of
 
-        if on_lab_wire(rdma_device):
+        if wire_of(rdma_device.name):
             with ibpy.open(peer_of(rdma_device.name)) as peer:
                 yield peer
             return
@@ -70,7 +73,7 @@ def rc_pair(
     request: pytest.FixtureRequest, rdma_device: Device, _far_device: Device
 ) -> Iterator[Pair]:
     """Two connected RC ends, each with `.qp`, `.pd`, `.send_cq` and `.recv_cq`."""
-    yield from _lend(request, pair_on(rdma_device, _far_device, ibpy.QPType.RC))
+    yield from _owned_by_fixture(request, pair_on(rdma_device, _far_device, ibpy.QPType.RC))
 
 
 @pytest.fixture
@@ -79,15 +82,18 @@ def ud_pair(
 ) -> Iterator[Pair]:
     """Two UD ends. Send with `a.qp.post_send(data, to=b.endpoint)`."""
     skip_unless(rdma_device, ["ud"])
-    yield from _lend(request, pair_on(rdma_device, _far_device, ibpy.QPType.UD))
+    yield from _owned_by_fixture(request, pair_on(rdma_device, _far_device, ibpy.QPType.UD))
 
 
-def _lend(request: pytest.FixtureRequest, making: AbstractContextManager[Pair]) -> Iterator[Pair]:
+def _owned_by_fixture(
+    request: pytest.FixtureRequest, making: AbstractContextManager[Pair]
+) -> Iterator[Pair]:
     """What a pair is made of is not the test's to close, so keeping it is no leak."""
     with making as pair:
         for end in pair:
             cqs = end.send_cq, end.recv_cq
-            request.node.stash[EVIDENCE].excused.update([end.pd, *cqs, *(c.channel for c in cqs)])
+            parts = end.pd, *cqs, *(cq.channel for cq in cqs)
+            request.node.stash[EVIDENCE].fixture_owned.update(parts)
         yield pair
     for end in pair:
         end.pd._bounce.clear()
@@ -114,15 +120,19 @@ def sa_client(rdma_device: Device) -> Iterator[SAClient]:
 
 
 @pytest.fixture
-def faults(rdma_device: Device) -> Iterator[EmbeddedFaults | RealFaults]:
+def faults(
+    request: pytest.FixtureRequest, rdma_device: Device
+) -> Iterator[EmbeddedFaults | RealFaults]:
     """Makes the device misbehave until the test ends. A fault that it cannot have is a skip."""
     from ibpy.testing._faults import EmbeddedFaults, RealFaults
 
-    with ExitStack() as undo:
+    request.config.stash[TESTBED].lock.acquire(exclusive=True)
+    report = partial(add_note, request.node)
+    with ExitStack() as stack:
         if is_embedded(rdma_device.name):
-            yield undo.enter_context(EmbeddedFaults(rdma_device.name))
+            yield stack.enter_context(EmbeddedFaults(rdma_device.name, report))
         else:
-            yield RealFaults(rdma_device, undo)
+            yield RealFaults(rdma_device, report, stack)
 
 
 @pytest.fixture

@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from ibpy.verbs import Device
 
 
-def skip_unless(device: Device, needs: Iterable[object]) -> None:
+def skip_unless(device: Device, needs: Iterable[object], *, for_children: bool = False) -> None:
+    """Children always have rdma_cm on the embedded device; this process has it only in a lab."""
     from ibpy.verbs import Feature
 
     for need in needs:
         name = str(getattr(need, "name", need)).lower().replace("-", "_")
+        if name == "rdma_cm" and for_children and is_embedded(device.name):
+            continue
         if name in _SERVICES:
             reason = _SERVICES[name](device)
         elif feature := Feature.__members__.get(name.upper()):

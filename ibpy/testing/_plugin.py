@@ -7,10 +7,12 @@ from collections.abc import Generator, Sequence
 import pytest
 
 from ibpy.testing._evidence import EVIDENCE, LeakWarning
-from ibpy.testing._selection import selection
-from ibpy.testing._summary import DEVICE_PROPERTY, Summary
+from ibpy.testing._selection import peer_of, selection
+from ibpy.testing._summary import DEVICE_PROPERTY, Summary, add_note
+from ibpy.testing._testbed import TESTBED, Testbed
 
 _PARAMETER = "rdma_device_name"
+_STILL_OPEN = "it cannot be made again while a process has it open"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +35,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="End with a table of each RDMA test's outcome on each device.",
     )
+    group.addoption(
+        "--rdma-captures",
+        default="rdma-captures",
+        metavar="DIR",
+        help="Where a failed RDMA test leaves its pcap. Default: %(default)s.",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -41,6 +49,8 @@ def pytest_configure(config: pytest.Config) -> None:
         'rdma(*needs): an RDMA test, skipped on a device that lacks a need such as "ud", '
         '"atomics", "rdma_cm", "sa", "tun" or "real"',
     )
+    config.stash[TESTBED] = testbed = Testbed()
+    config.add_cleanup(testbed.close)
     if not hasattr(config, "workerinput"):  # under xdist, only the controller sees every result
         config.pluginmanager.register(Summary(config))
 
@@ -85,13 +95,12 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Faults on rxe go last. A link that was down can leave the device without rdma_cm for good."""
+    """Faults on rxe go last, in case one costs it its rdma_cm and `_renew_rxe` cannot help."""
 
-    def disturbs_rxe(item: pytest.Item) -> bool:
-        on_rxe = (_device_of(item) or "").startswith("rxe")
-        return on_rxe and "faults" in getattr(item, "fixturenames", ())
+    def rank(item: pytest.Item) -> int:
+        return 0 if not _uses_on_rxe(item, "faults") else 1 if _uses(item, "rdma_hosts") else 2
 
-    items.sort(key=disturbs_rxe)
+    items.sort(key=rank)
 
 
 def pytest_report_collectionfinish(
@@ -103,22 +112,59 @@ def pytest_report_collectionfinish(
     return []
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """The outermost, so that waiting for another worker counts against no test's time limit."""
+    testbed = item.config.stash[TESTBED]
+    testbed.lock.acquire(exclusive=_uses(item, "faults") or _uses_on_rxe(item, "rdma_hosts"))
+    try:
+        return (yield)
+    finally:
+        testbed.end()
+        testbed.lock.release()
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if device := dict(item.user_properties).get(DEVICE_PROPERTY):
+        item.config.stash[TESTBED].begin(str(device))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    if (testbed := item.config.stash[TESTBED]).device:
+        testbed.heal_afterwards()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    testbed, lines = item.config.stash[TESTBED], []
     if not report.passed and EVIDENCE in item.stash:
         evidence = item.stash[EVIDENCE]
         del item.stash[EVIDENCE]  # the traceback holds the test's objects, which is no leak
         if report.failed and report.when != "teardown":  # by then the device is closed
-            report.sections.append(("RDMA state", "\n".join(evidence.describe())))
+            lines = list(evidence.describe())
+    if report.failed and testbed.device:
+        from ibpy.testing._postmortem import describe
+
+        folder = item.config.invocation_params.dir / item.config.getoption("rdma_captures")
+        lines += describe(testbed, item.nodeid, folder)
+        report.sections.append(("RDMA state", "\n".join(lines)))
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    yield
+    try:
+        yield
+        _warn_of_leaks(item)
+    finally:
+        _renew_rxe(item)
+
+
+def _warn_of_leaks(item: pytest.Item) -> None:
     if isinstance(item, pytest.Function) and EVIDENCE in item.stash:
         evidence = item.stash[EVIDENCE]
         del item.stash[EVIDENCE]
@@ -129,5 +175,29 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
             item.warn(LeakWarning(message))
 
 
+def _renew_rxe(item: pytest.Item) -> None:
+    """On some kernels, an rxe whose link was down has lost rdma_cm until it is made again."""
+    testbed = item.config.stash[TESTBED]
+    if not (testbed.lock.exclusive and (testbed.device or "").startswith("rxe")):
+        return
+    from ibpy.lab._internal import renew_rxe
+
+    name = str(testbed.device).partition(":")[0]
+    for device in filter(None, [name, peer_of(name)]):
+        if renew_rxe(device):
+            testbed.without_rdma_cm.discard(device)
+        elif device not in testbed.without_rdma_cm:
+            testbed.without_rdma_cm.add(device)
+            add_note(item, f"{device} has no rdma_cm since port_down(): {_STILL_OPEN}")
+
+
 def _device_of(item: pytest.Item) -> str | None:
     return item.callspec.params.get(_PARAMETER) if hasattr(item, "callspec") else None
+
+
+def _uses(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())
+
+
+def _uses_on_rxe(item: pytest.Item, fixture: str) -> bool:
+    return _uses(item, fixture) and (_device_of(item) or "").startswith("rxe")

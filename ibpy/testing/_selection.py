@@ -48,8 +48,8 @@ def peer_of(name: str) -> str | None:
 
     lab = current()
     if lab and name in lab.devices:
-        twins = [other for other in lab.devices if _kind(other) == _kind(name) and other != name]
-        return twins[0] if twins else None
+        alike = [other for other in lab.devices if _kind(other) == _kind(name) and other != name]
+        return alike[0] if alike else None
     return {"soft0": "soft1", "soft1": "soft0"}.get(name)
 
 
@@ -73,7 +73,7 @@ def _select(options: list[str]) -> Selection:
             if reason := why_unusable(name):
                 raise pytest.UsageError(f"cannot run RDMA tests on {name}: {reason}")
         return Selection(list(dict.fromkeys(named)))
-    if lab:  # of a pair of twins, the second would only repeat the first
+    if lab:  # the second device of a kind would only repeat the first
         firsts = {_kind(name): name for name in reversed(lab.devices)}
         return Selection([name for name in lab.devices if name in firsts.values()])
     usable, reasons = survey()

@@ -1,4 +1,4 @@
-"""The end of a run: what ran on which device, what was skipped and why, and the table."""
+"""The end of a run: what ran on which device, what was skipped, idle faults, and the table."""
 
 from __future__ import annotations
 
@@ -14,6 +14,13 @@ import pytest
 from ibpy.testing._selection import selection
 
 DEVICE_PROPERTY = "rdma_device"
+_NOTE_PROPERTY = "rdma_note"
+
+
+def add_note(item: pytest.Item, text: str) -> None:
+    """A line for the summary. As a property it also gets there from xdist's workers."""
+    if (_NOTE_PROPERTY, text) not in item.user_properties:
+        item.user_properties.append((_NOTE_PROPERTY, text))
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._outcomes: dict[str, dict[str, _Outcome]] = {}  # by device, then by test
+        self._notes: list[str] = []
         self._none_ran = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -36,6 +44,9 @@ class Summary:
             test = _without_parameter(report.nodeid, device)
             if report.failed or test not in outcomes:
                 outcomes[test] = _outcome(report)
+        if report.when == "teardown":
+            notes = (text for name, text in report.user_properties if name == _NOTE_PROPERTY)
+            self._notes += (f"{report.nodeid}: {note}" for note in notes)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         option = self._config.option
@@ -52,6 +63,8 @@ class Summary:
             terminalreporter.line("\n".join(self._table()))
         for line in self._counts():
             terminalreporter.line(line)
+        for note in self._notes:
+            terminalreporter.line(note, yellow=True)
         if self._none_ran:
             terminalreporter.line("--rdma-required fails this run: no RDMA test ran", red=True)
 

@@ -123,7 +123,8 @@ static inline bool lid_is_multicast(uint16_t lid)
 }
 
 /* headers.c */
-enum { MAX_TRANSPORT_HEADERS = 40, ICRC_BYTES = 4, UDP_BYTES = 8, IPV4_BYTES = 20 };
+/* The first is enough for any mix of flags, since received packets are traced too. */
+enum { MAX_TRANSPORT_HEADERS = 48, ICRC_BYTES = 4, UDP_BYTES = 8, IPV4_BYTES = 20 };
 
 uint8_t *put_be(uint8_t *out, uint64_t value, unsigned bytes);
 size_t write_transport_headers(uint8_t *out, const struct packet *packet);

@@ -1,4 +1,4 @@
-"""The faults that the embedded device and rxe have in common, and the skips for the rest."""
+"""The faults that the embedded device, rxe and siw have in common, and the skips for the rest."""
 
 import time
 
@@ -52,7 +52,7 @@ def test_datagrams_are_dropped_doubled_and_delayed(ud_pair, faults):
     assert [receive(), receive()] == [b"once", b"again"]
 
 
-def test_a_port_goes_down_and_comes_back(rdma_device, ud_pair, faults):
+def test_a_port_goes_down_and_comes_back(rdma_device, ud_pair, faults, notes):
     receive = receiver(ud_pair.b, 1)
     with rdma_device.events() as events:
         faults.port_down()
@@ -63,6 +63,7 @@ def test_a_port_goes_down_and_comes_back(rdma_device, ud_pair, faults):
     ud_pair.a.qp.reset()  # later builds of Linux 6.12 fail the QPs of a link that is taken down
     send(ud_pair, b"back")
     assert receive() == b"back"
+    assert len(notes()) == is_embedded(rdma_device.name)
 
 
 def test_other_faults_work_or_skip_with_the_reason(rdma_device, faults):
@@ -75,3 +76,44 @@ def test_other_faults_work_or_skip_with_the_reason(rdma_device, faults):
             faults.fail_registration()
     with pytest.raises(AttributeError):
         faults.set_on_fire()
+
+
+@pytest.fixture
+def notes(request):
+    """Takes the lines that would go into the summary."""
+
+    def take():
+        properties = request.node.user_properties
+        taken = [text for name, text in properties if name == "rdma_note"]
+        properties[:] = [each for each in properties if each[0] != "rdma_note"]
+        return taken
+
+    return take
+
+
+def test_rc_waits_while_the_wire_is_cut(rc_pair, faults, notes):
+    a, b = rc_pair
+    b.qp.post_recv(b.pd.alloc(8))
+    faults.impair(drop=1, reliable=True)
+    a.qp.post_send(b"late")
+    with pytest.raises(ibpy.Timeout):
+        b.recv_cq.wait(1, 0.1)
+    faults.clear()
+    b.recv_cq.wait(1, PATIENCE)
+    assert notes() == []
+
+
+def test_an_impairment_that_met_no_packet_is_noted(rdma_device, faults, notes):
+    faults.impair(delay=1)
+    faults.impair()
+    (note,) = notes()
+    assert note.startswith(f"impair(delay=1) on {rdma_device.name} touched no packet: ")
+
+
+def test_nothing_passes_a_port_that_is_down(rc_pair, faults):
+    a, b = rc_pair
+    b.qp.post_recv(b.pd.alloc(8))
+    faults.port_down()
+    a.qp.post_send(b"lost")
+    with pytest.raises(ibpy.Timeout):
+        b.recv_cq.wait(1, 0.2)

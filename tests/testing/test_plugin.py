@@ -1,6 +1,5 @@
 """The plugin as another project meets it: pytest in a process and a folder of its own."""
 
-import os
 import re
 import subprocess
 import sys
@@ -21,20 +20,6 @@ def test_ping(rc_pair):
     b.recv_cq.wait(timeout=30)
     assert inbox.view == b"ping"
 """
-
-
-@pytest.fixture
-def run(pytester, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("IBPY_")]:
-        monkeypatch.delenv(name)
-
-    def run(source, *options, on=None):
-        pytester.makepyfile(test_it=source)
-        lab = [sys.executable, "-m", "ibpy", "lab", "run", "--on", on, "--"] if on else []
-        quick = "-p", "no:hypothesispytest", "-p", "no:cacheprovider"
-        return pytester.run(*lab, sys.executable, "-m", "pytest", *quick, *options)
-
-    return run
 
 
 @pytest.fixture
@@ -206,12 +191,16 @@ def test_faults_on_rxe_go_last(pytester, monkeypatch):
     assert [line for line in listing if "::" in line][-1].endswith("test_a[rxe0]")
 
 
-def test_the_examples_of_the_manual_pass(run, pytestconfig):
+def test_the_examples_of_the_manual_pass(run, pytester, pytestconfig):
+    programs = pytestconfig.rootpath / "examples/c"
+    subprocess.run(["flock", ".", "make"], cwd=programs, check=True)
+    for name in "server", "client":
+        (pytester.path / name).symlink_to(programs / name)
     pages = (pytestconfig.rootpath / "docs" / name for name in ("testing.md", "labs.md"))
     blocks = re.findall(r"```python\n(.*?)```", "".join(map(Path.read_text, pages)), re.DOTALL)
     example = pytestconfig.rootpath / "examples/test_hello.py"
     result = run("\n".join(blocks), "--rdma-device=soft0", "test_it.py", example)
-    result.assert_outcomes(passed=3, skipped=1)
+    result.assert_outcomes(passed=4, skipped=1)
 
 
 def test_the_marker_alone_runs_a_test_on_each_device(run):

@@ -46,14 +46,14 @@ class Trace:
 
 
 def read_traces(folder: Path) -> Iterator[Trace]:
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         with suppress(OSError), path.open("rb") as file:
             if trace := parse(file.read(_SIZE), running=_is_locked(file)):
                 yield trace
 
 
 def remove_finished_traces(folder: Path) -> None:
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         with suppress(OSError), path.open("rb") as file:
             if not _is_locked(file):
                 path.unlink()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ibpy.lab.faults import Faults
+from ibpy.lab.soft._trace import read_traces
 
 HERE = Path(__file__).parent
 SOURCES = sorted(HERE.glob("scenarios/*.c"))
@@ -49,12 +50,14 @@ def test_rc_delivers_exactly_once_and_in_order_on_a_bad_network(run, fabric, bet
         assert counts[suffered] > 100
 
 
-def test_a_capture_and_a_delay_under_the_sanitizers(run, fabric, tmp_path):
+def test_a_capture_a_trace_and_a_delay_under_the_sanitizers(run, fabric, tmp_path, monkeypatch):
+    monkeypatch.setenv("IBPY_SOFT_TRACE", str(tmp_path))
     with Faults("soft0") as faults, fabric.capture(tmp_path / "all.pcap"):
         faults.impair(delay=0.002, reliable=True)
         run("rc_carries_every_size")
         run("atomics_return_the_old_value")
         assert (tmp_path / "all.pcap").stat().st_size > faults.counters()["tx_bytes"] > 2**21
+    assert [bool(trace.frames and trace.qps) for trace in read_traces(tmp_path)] == [True, True]
 
 
 @pytest.mark.parametrize("prefix", [[], ["unshare", "--user", "--map-root-user", "--net"]], ids=str)

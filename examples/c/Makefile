@@ -1,0 +1,6 @@
+LDLIBS = -lrdmacm -libverbs
+
+all: server client
+
+server client: %: %.c connection.h
+	$(CC) $(CFLAGS) $< $(LDLIBS) -o $@
