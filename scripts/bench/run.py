@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import binding
+import pytest_plugin
 import scaling
 from rows import Row, show
 
@@ -38,6 +39,7 @@ SECTIONS: dict[str, list[Callable[[], Iterable[Row]]]] = {
     "soft": [
         partial(rows_from, "soft", script) for script in ("soft_device.py", "rate.py", "link.py")
     ],
+    "pytest": [pytest_plugin.costs],
     "rxe": [partial(rows_from, "vm", script) for script in ("rate.py", "link.py")],
     "sa": [partial(rows_from, "ibsim", "paths.py")],
 }
