@@ -53,7 +53,8 @@ static struct node *create(const char *path)
     memset(node, 0, sizeof *node);
     snprintf(node->path, sizeof node->path, "%s", path);
     pthread_mutex_init(&node->lock, NULL);
-    node->capture_file = node->peer_cpu = -1;
+    node->capture_file = -1;
+    node->peer_cpu = -1;
     list_init(&node->contexts);
     list_init(&node->runnable);
     list_init(&node->unpublished);
