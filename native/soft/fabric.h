@@ -145,7 +145,8 @@ struct doorbell {
 struct shared_fabric {
     uint64_t magic;
     uint32_t port_count;
-    uint32_t number; /* Tells it from other fabrics: see host/addresses.c. */
+    uint32_t number;            /* Tells it from other fabrics: see host/addresses.c. */
+    uint64_t network_namespace; /* Its maker's. */
     uint64_t machine_addresses[MAX_MACHINE_ADDRESSES]; /* See host/routes.c. */
     char default_host[HOST_NAME];
     _Atomic uint32_t revision; /* Incremented when nodes must reread the rest. */

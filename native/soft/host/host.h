@@ -79,6 +79,7 @@ unsigned interfaces_index_for_program(unsigned port);
 int ioctl_on_real_interfaces(int socket, unsigned long command, void *argument);
 
 /* routes.c */
+const struct shared_fabric *host_fabric_if_in_its_namespace(void);
 void routes_record_machine(struct shared_fabric *shared);
 bool routes_are_own(int socket, in_addr_t address, bool assigned);
 

@@ -125,7 +125,7 @@ INTERPOSE(int, getaddrinfo, const char *host, const char *service, const void *h
 INTERPOSE(struct if_nameindex *, if_nameindex, void)
 {
     struct if_nameindex *list = REAL(if_nameindex)();
-    const struct shared_fabric *shared = list ? host_fabric() : NULL;
+    const struct shared_fabric *shared = list ? host_fabric_if_in_its_namespace() : NULL;
     size_t count = 0;
     while (list && list[count].if_name)
         count++;

@@ -8,6 +8,7 @@
 
 #include <linux/rtnetlink.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { SHORTEST_PREFIX = 8 }; /* A VPN covers the default route with two of length 1. */
@@ -38,8 +39,23 @@ static unsigned list_addresses(int socket, struct real_address found[MAX_MACHINE
     return count;
 }
 
+static uint64_t network_namespace(void)
+{
+    struct stat status;
+    return stat("/proc/thread-self/ns/net", &status) ? 0 : status.st_ino;
+}
+
+/* The fabric, if the calling thread is in the namespace in which it was made. Elsewhere its
+ * addresses work too, but a program that has made a namespace expects no interfaces in it. */
+const struct shared_fabric *host_fabric_if_in_its_namespace(void)
+{
+    const struct shared_fabric *shared = host_fabric();
+    return shared && shared->network_namespace == network_namespace() ? shared : NULL;
+}
+
 void routes_record_machine(struct shared_fabric *shared)
 {
+    shared->network_namespace = network_namespace();
     struct real_address found[MAX_MACHINE_ADDRESSES];
     int probe = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (probe < 0)

@@ -291,7 +291,8 @@ static int add_link(const char *directory, const char *parent, const char *name)
 int sysfs_interface_list(char path[PATH_MAX])
 {
     struct dirent **real;
-    int error = sysfs_root(path);
+    const struct shared_fabric *shared = host_fabric_if_in_its_namespace();
+    int error = shared ? sysfs_root(path) : ENOENT;
     int count = error ? 0 : scandirat(AT_FDCWD, INTERFACES, &real, NULL, NULL);
     if (count <= 0)
         return error ? error : ENOENT;
@@ -305,7 +306,6 @@ int sysfs_interface_list(char path[PATH_MAX])
         if (!error && real[i]->d_type == DT_LNK)
             error = add_link(path, INTERFACES, real[i]->d_name);
     free(real);
-    const struct shared_fabric *shared = host_fabric();
     EACH_DEVICE (device, shared)
         error = error ? error : add_link(path, ".." INTERFACES, device.netdev.name);
     return error;

@@ -214,6 +214,17 @@ print(source("192.0.2.1"), source("192.0.2.77"))
     assert on_a_machine(script) == [sources]
 
 
+def test_a_new_namespace_lists_none_of_the_fabrics_interfaces(on_a_machine):
+    script = """
+import ctypes, os, socket
+for _ in range(2):
+    names = [name for _, name in socket.if_nameindex()] + os.listdir("/sys/class/net")
+    print(names.count("softeth0"))
+    assert not ctypes.CDLL(None).unshare(0x40000000)
+"""
+    assert on_a_machine(script) == ["2", "0"]
+
+
 def test_two_fabrics_can_listen_on_one_address_and_port():
     script = """
 import socket, sys
