@@ -207,15 +207,19 @@ INTERPOSE(void, freeifaddrs, struct ifaddrs *list)
     REAL(freeifaddrs)(list);
 }
 
-/* The index of a port's interface, or 0 if this library is not preloaded, so that the program
- * could not look it up. */
+static bool preloaded;
+
+__attribute__((constructor)) static void find_out_if_preloaded(void)
+{
+    void *program = dlopen(NULL, RTLD_LAZY);
+    preloaded = dlsym(program, "if_nameindex") == interposed_if_nameindex;
+    dlclose(program);
+}
+
+/* The index of a port's interface, or 0 if the program could not look it up. */
 unsigned interfaces_index_for_program(unsigned port)
 {
-    char name[IFNAMSIZ];
-    void *program = dlopen(NULL, RTLD_LAZY);
-    __typeof__(&if_indextoname) to_name = dlsym(program, "if_indextoname");
-    dlclose(program);
-    return to_name(port_ifindex(port), name) ? port_ifindex(port) : 0;
+    return preloaded && host_fabric_path() ? port_ifindex(port) : 0;
 }
 
 /* ioctl without the fabric's interfaces. */
