@@ -101,7 +101,7 @@ static bool look_up(struct lookup *lookup, const char *path)
         *lookup->normal = 0;
         return true;
     }
-    int error = sysfs_root(lookup->redirected);
+    int error = tree_root(lookup->redirected);
     if (!error && strlen(lookup->redirected) + MAX_PATH > PATH_MAX)
         error = ENAMETOOLONG;
     if (error) {
@@ -122,7 +122,7 @@ static bool look_up_to_list(struct lookup *lookup, const char *path)
     if (found && beside_ibsim && !strcmp(lookup->normal, DEVICES))
         lookup->path = path;
     bool interfaces = path && (!strcmp(path, INTERFACES) || !strcmp(path, INTERFACES "/"));
-    if (interfaces && !sysfs_interface_list(lookup->redirected))
+    if (interfaces && !tree_interface_list(lookup->redirected))
         lookup->path = lookup->redirected;
     return found;
 }
@@ -211,7 +211,7 @@ static int fill_if_attribute(const struct lookup *lookup, int file, int flags)
 {
     int before = errno;
     bool may_be = *lookup->normal || (*lookup->path != '/' && host_fabric_path());
-    int error = may_be ? sysfs_fill(file, flags) : 0;
+    int error = may_be ? tree_fill(file, flags) : 0;
     errno = error ? error : before;
     return error;
 }

@@ -68,11 +68,18 @@ bool host_next_device(const struct shared_fabric *shared, struct host_device *de
 bool host_find_netdev(const char *name, unsigned index, struct host_device *device);
 
 /* sysfs.c */
+#define PLACEHOLDER "placeholder"
+enum { MAX_ATTRIBUTE = 128 };
+
+int sysfs_populate(int root, const struct shared_fabric *shared);
+int sysfs_read(const char *path, char value[MAX_ATTRIBUTE]);
+
+/* tree.c */
 #define INTERFACES "/sys/class/net"
 
-int sysfs_interface_list(char path[PATH_MAX]);
-int sysfs_root(char path[PATH_MAX]);
-int sysfs_fill(int file, int flags);
+int tree_interface_list(char path[PATH_MAX]);
+int tree_root(char path[PATH_MAX]);
+int tree_fill(int file, int flags);
 
 /* interfaces.c */
 unsigned interfaces_index_for_program(unsigned port);
