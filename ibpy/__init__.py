@@ -4,13 +4,9 @@ The names of `ibpy.verbs` are all here too. They load on first use, so that impo
 ibpy, such as its pytest plugin, costs next to nothing.
 """
 
-from ibpy import _hooks
-
 TYPE_CHECKING = False  # importing typing would cost more than all the rest
 if TYPE_CHECKING:
     from ibpy.verbs import *  # noqa: F403
-    from ibpy.verbs._identifiers import Gid
-    from ibpy.verbs._path import Path
 else:
 
     def __getattr__(name):
@@ -27,12 +23,3 @@ else:
 
     def __dir__():
         return __getattr__("__all__")
-
-
-def _ask_the_sa(device: str, port: int, source: "Gid", peer: "Gid", pkey: int) -> "Path | None":
-    from ibpy.sa._resolver import resolve
-
-    return resolve(device, port, source, peer, pkey)
-
-
-_hooks.path_resolver = _ask_the_sa

@@ -84,10 +84,11 @@ class system_errors:
             return
         if isinstance(error, OSError):
             fix = "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-            file = "" if error.filename is None else f": {error.filename!r}"
-            message = f"{self._failure}: {error.strerror or error}{file}{fix}"
-            arguments = (message,) if error.errno is None else (error.errno, message)
-            raise _system_error(type(error), *arguments) from error
+            message = f"{self._failure}: {error.strerror or error}{fix}"
+            if error.errno is None:
+                raise _system_error(type(error), message) from error
+            file = () if error.filename is None else (error.filename,)
+            raise _system_error(type(error), error.errno, message, *file) from error
         if type(error) is RuntimeError and "new thread" in str(error):
             raise _system_error(RuntimeError, f"{self._failure}; raise `ulimit -u`") from error
 
@@ -100,9 +101,9 @@ def _system_error(kind: type, *arguments: object) -> Exception:
 def _also_an_error(kind: type) -> type[Exception]:
     if kind is OSError:
         return VerbsError
+
+    def reduce(error: Exception) -> tuple[object, ...]:
+        return _system_error, (kind, *super(type(error), error).__reduce__()[1])
+
     base = VerbsError if issubclass(kind, OSError) else Error
-    return type(
-        kind.__name__,
-        (base, kind),
-        {"__module__": "ibpy", "__reduce__": lambda self: (_system_error, (kind, *self.args))},
-    )
+    return type(kind.__name__, (base, kind), {"__module__": "ibpy", "__reduce__": reduce})

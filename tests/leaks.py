@@ -23,7 +23,9 @@ def descriptors():
 
 def census():
     """This process's descriptors and threads, and what is open on the devices that cm opened."""
-    objects = [str(child) for device in _pool._users for child in device._living_children()]
+    objects = [
+        str(child) for device in list(_pool.value.users) for child in device._living_children()
+    ]
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("ibpy-")]
     return Counter(descriptors() + objects + threads)
 
@@ -42,7 +44,7 @@ def nothing_left_behind(collect=False):
     yield
     with contextlib.suppress(AssertionError):
         eventually(lambda: not leftovers(), timeout=30)
-    assert not leftovers()
+    assert not leftovers(), f"left behind: {dict(leftovers())}"
 
 
 def interrupt_everywhere(job, every=1):

@@ -8,11 +8,20 @@ from ibpy._rdmacm.identifier import (
     NoRoute,
     Option,
     Parameters,
+    PortSpace,
     Unavailable,
+    is_available,
     require,
 )
 from ibpy._rdmacm.multicast import Groups
-from ibpy._rdmacm.route import is_infiniband, resolve, resolve_route, route_of, source_address
+from ibpy._rdmacm.route import (
+    is_infiniband,
+    on_ethernet,
+    resolve,
+    resolve_route,
+    route_of,
+    source_address,
+)
 
 __all__ = [
     "Event",
@@ -23,9 +32,12 @@ __all__ = [
     "NoRoute",
     "Option",
     "Parameters",
+    "PortSpace",
     "Unavailable",
     "interface_of",
+    "is_available",
     "is_infiniband",
+    "on_ethernet",
     "require",
     "resolve",
     "resolve_route",

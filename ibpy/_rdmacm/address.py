@@ -8,6 +8,7 @@ import struct
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple, Self
 
+from ibpy._errors import VerbsError
 from ibpy.verbs import Gid
 from ibpy.verbs._internal import ffi, lib
 
@@ -74,7 +75,7 @@ def interface_of(address: IpAddress) -> str | None:
     """The name of the network interface that holds this local address."""
     head = ffi.new("struct ifaddrs **")
     if lib.getifaddrs(head):
-        raise OSError(ffi.errno, f"cannot list network interfaces: {os.strerror(ffi.errno)}")
+        raise VerbsError(ffi.errno, f"cannot list network interfaces: {os.strerror(ffi.errno)}")
     try:
         entry = head[0]
         while entry:

@@ -11,25 +11,22 @@ from __future__ import annotations
 import errno
 import functools
 import os
-import select
 import socket
-import threading
-import time
-import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path as File
-from typing import Any, Self
+from typing import Any
 
-from ibpy._errors import ClosedError, NotSupported, Timeout, VerbsError
+from ibpy._errors import NotSupported, Timeout, VerbsError
 from ibpy._rdmacm.address import GidAddress, IpAddress
+from ibpy._runtime import NO_SOURCE, WaitQueue, poller_for
 from ibpy.verbs import Gid, Path
-from ibpy.verbs._internal import GBPS_BY_CODE, MTU_BY_CODE, Library, ffi, lib
+from ibpy.verbs._internal import GBPS_BY_CODE, MTU_BY_CODE, Library, Resource, ffi, lib, make
 
 DEVICE_NODE = File("/dev/infiniband/rdma_cm")
 KERNEL_DEVICES = File("/sys/class/infiniband")
 
-_LONGEST_LOOKUP_MS = 2**31 - 1
+_MAX_MILLISECONDS = 2**31 - 1
 _JOIN_ADDRESS_AND_FLAGS = 0b11
 _ID_OPTIONS = 0
 
@@ -46,6 +43,9 @@ class PortSpace(IntEnum):
     TCP = 0x0106
     UDP = 0x0111
     IB = 0x013F
+
+    def service_id(self, port: int) -> int:
+        return self << 16 | port
 
 
 class Option(IntEnum):
@@ -94,7 +94,7 @@ class Event:
     status: int
     """A negative errno, or on InfiniBand and RoCE the reason code of a reject."""
     parameters: Parameters = field(default_factory=Parameters)
-    newcomer: Id | None = None
+    new_id: Id | None = None
     """The identifier that a connection request brings. Whoever takes the event closes it."""
     group: Path | None = None
 
@@ -113,7 +113,7 @@ def _load() -> Library:
 
 def require(device: str | None = None) -> Library:
     """Raises `Unavailable`, with the reason, unless rdma_cm is there and knows this device."""
-    if device is not None and not (KERNEL_DEVICES / device).exists():
+    if device is not None and not os.access(f"{KERNEL_DEVICES}/{device}", os.F_OK):
         raise Unavailable(
             errno.ENODEV, f"rdma_cm does not know {device}, which is not the kernel's"
         )
@@ -125,52 +125,50 @@ def require(device: str | None = None) -> Library:
     return _load()
 
 
-class Id:
-    """An rdma_cm identifier and its event channel. Thread safe.
+def is_available(device: str) -> bool:
+    try:
+        require(device)
+    except Unavailable:
+        return False
+    return True
+
+
+class Id(Resource):
+    """An rdma_cm identifier and its event channel. Closing it leaves groups and disconnects.
 
     Raises:
         Unavailable: rdma_cm is missing.
     """
 
-    def __init__(self, port_space: PortSpace = PortSpace.TCP, *, _adopt: Any = None) -> None:
+    _source = NO_SOURCE
+
+    def __init__(self, port_space: PortSpace = PortSpace.TCP, *, _migrate: Any = None) -> None:
         self._library = library = require()
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-        self._channel = _open_channel(library)
-        created = ffi.new("struct rdma_cm_id **", _adopt or ffi.NULL)
-        if (
-            library.rdma_migrate_id(_adopt, self._channel)
-            if _adopt
-            else library.rdma_create_id(self._channel, created, ffi.NULL, port_space)
-        ):
-            error = _failure("make an identifier")
-            library.rdma_destroy_event_channel(self._channel)
-            raise error
-        self._id = created[0]
-        self._destroy = weakref.finalize(
-            self, _destroy, library, self._id, self._channel, self._pid
-        )
-        self._destroy.atexit = False
-
-    def close(self) -> None:
-        """Leaves groups and disconnects. On iWARP it waits for a `connect` to be answered."""
-        if self._pid == os.getpid():
-            with self._lock:
-                self._destroy()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self.waiters = WaitQueue()
+        # librdmacm fills these in, so `_free` finds them wherever Ctrl-C has come.
+        self._id = ffi.new("struct rdma_cm_id **")
+        self._event = ffi.new("struct rdma_cm_event **")
+        with self._creating():
+            channel = self._open_channel()
+            self._adopt("the rdma_cm identifier")
+            os.set_blocking(channel.fd, False)
+            self._source = self.waiters.watch(channel.fd)
+            self._source.close_on_fork()
+            if _migrate:
+                failed = library.rdma_migrate_id(_migrate, channel)
+                self._id[0] = ffi.NULL if failed else _migrate
+            else:
+                failed = library.rdma_create_id(channel, self._id, ffi.NULL, port_space)
+            if failed:
+                raise _failure("make an identifier")
 
     # What the identifier is bound to.
 
     @property
     def port(self) -> tuple[str, int] | None:
         """The device's name and the port's number; None for a wildcard or loopback address."""
-        with self._lock:
-            raw = self._raw()
+        with self._hold():
+            raw = self._id[0]
             if not raw.verbs:
                 return None
             return os.fsdecode(ffi.string(lib.shim_context_name(raw.verbs))), raw.port_num
@@ -186,8 +184,8 @@ class Id:
     @property
     def path(self) -> Path | None:
         """The resolved route. iWARP leaves routing to TCP, and has none."""
-        with self._lock:
-            route = self._raw().route
+        with self._hold():
+            route = self._id[0].route
             return _path_from_record(route.path_rec) if route.num_paths else None
 
     def qp_attributes(self, state: int) -> tuple[Any, int]:
@@ -217,11 +215,16 @@ class Id:
         self._call(f"listen on {self.source}", "rdma_listen", backlog)
 
     def connect(self, parameters: Parameters) -> None:
-        """On iWARP this blocks until TCP has connected."""
-        self._offer(f"connect to {self.destination}", "rdma_connect", parameters)
+        self._call_with(f"connect to {self.destination}", "rdma_connect", parameters)
+
+    def connect_iwarp(self, parameters: Parameters) -> None:
+        """Blocks until an event is queued. Until then destroying would block, so it is put off."""
+        with self._hold():
+            self.connect(parameters)
+            poller_for(self._source.fd)()
 
     def accept(self, parameters: Parameters) -> None:
-        self._offer(f"accept {self.destination}", "rdma_accept", parameters)
+        self._call_with(f"accept {self.destination}", "rdma_accept", parameters)
 
     def reject(self, private_data: bytes) -> None:
         self._call("reject a connection", "rdma_reject", private_data, len(private_data))
@@ -241,78 +244,74 @@ class Id:
     # Events.
 
     def fileno(self) -> int:
-        with self._lock:
-            self._raw()
-            return int(self._channel.fd)
+        self._require_open()
+        return self._source.fd
 
     def poll(self) -> Event | None:
-        """Takes the next event, if there is one."""
-        taken = ffi.new("struct rdma_cm_event **")
-        with self._lock:
-            self._raw()
-            if self._library.rdma_get_cm_event(self._channel, taken):
+        """Takes the next event, if there is one. For one thread at a time."""
+        with self._hold():
+            self._acknowledge()
+            if self._library.rdma_get_cm_event(self._native, self._event):
                 if ffi.errno == errno.EAGAIN:
                     return None
                 raise _failure("read an event")
-            raw_id = taken[0].id
             try:
-                event = _copy_event(taken[0])
+                raw_id, event = self._event[0].id, _copy_event(self._event[0])
             finally:
-                self._library.rdma_ack_cm_event(taken[0])
+                self._acknowledge()
             if event.type is not EventType.CONNECT_REQUEST:
                 return event
             try:
-                return Event(event.type, event.status, event.parameters, Id(_adopt=raw_id))
+                return replace(event, new_id=Id(_migrate=raw_id))
             except VerbsError:
                 self._library.rdma_destroy_id(raw_id)
                 raise
 
-    def wait(self, deadline: float, what: str) -> Event:
-        """Takes the next event by `deadline`, a time of `time.monotonic`."""
-        readable = select.poll()
-        readable.register(self, select.POLLIN)
-        while (event := self.poll()) is None:
-            remaining = deadline - time.monotonic()
-            if remaining <= 0:
-                raise Timeout(f"rdma_cm did not {what} in time")
-            readable.poll(_milliseconds(remaining))
-        return event
+    async def next_event(self, deadline: float, what: str) -> Event:
+        if event := await self.waiters.until(self.poll, deadline):
+            return event
+        raise Timeout(f"rdma_cm did not {what} in time")
 
-    def _raw(self) -> Any:
-        if not self._destroy.alive or self._pid != os.getpid():
-            raise ClosedError("the rdma_cm identifier is closed")
-        return self._id
+    def _acknowledge(self) -> None:
+        event, self._event[0] = self._event[0], ffi.NULL
+        if event:
+            self._library.rdma_ack_cm_event(event)
+
+    def _open_channel(self) -> Any:
+        try:
+            return make(self, self._library, "rdma_create_event_channel", "this host")
+        except VerbsError as error:
+            out_of_files = error.errno in (errno.EMFILE, errno.ENFILE)
+            kind = VerbsError if out_of_files else Unavailable
+            raise _failure("open an event channel", kind) from None
+
+    def _wake(self) -> None:
+        self.waiters.wake_all()
+
+    def _free(self) -> None:
+        self._source.close()
+        self._acknowledge()
+        destroy = self._library.rdma_destroy_id
+        raw_id, self._id[0] = self._id[0], ffi.NULL
+        if raw_id:
+            destroy(raw_id)
+        self._destroy_native(self._library, "rdma_destroy_event_channel")
 
     def _address(self, name: str) -> IpAddress:
-        with self._lock:
-            storage = ffi.addressof(self._raw().route.addr, name)
+        with self._hold():
+            storage = ffi.addressof(self._id[0].route.addr, name)
             return IpAddress.unpack(bytes(ffi.buffer(storage)))
 
     def _call(self, attempt: str, function: str, *arguments: Any) -> None:
-        with self._lock:
-            if getattr(self._library, function)(self._raw(), *arguments):
+        with self._hold():
+            if getattr(self._library, function)(self._id[0], *arguments):
                 raise _failure(attempt)
 
-    def _offer(self, attempt: str, function: str, parameters: Parameters) -> None:
+    def _call_with(self, attempt: str, function: str, parameters: Parameters) -> None:
         fields = {name: getattr(parameters, name) for name in Parameters.__slots__}
         fields["private_data"] = ffi.from_buffer(parameters.private_data)
         fields["private_data_len"] = len(parameters.private_data)
         self._call(attempt, function, ffi.new("struct rdma_conn_param *", fields))
-
-
-def _open_channel(library: Library) -> Any:
-    channel = library.rdma_create_event_channel()
-    if not channel:
-        out_of_files = ffi.errno in (errno.EMFILE, errno.ENFILE)
-        raise _failure("open an event channel", VerbsError if out_of_files else Unavailable)
-    os.set_blocking(channel.fd, False)
-    return channel
-
-
-def _destroy(library: Library, raw_id: Any, channel: Any, pid: int) -> None:
-    if pid == os.getpid():
-        library.rdma_destroy_id(raw_id)
-        library.rdma_destroy_event_channel(channel)
 
 
 def _failure(attempt: str, kind: type[VerbsError] = VerbsError) -> VerbsError:
@@ -321,7 +320,7 @@ def _failure(attempt: str, kind: type[VerbsError] = VerbsError) -> VerbsError:
 
 
 def _milliseconds(seconds: float) -> int:
-    return int(min(max(seconds, 0) * 1000 + 1, _LONGEST_LOOKUP_MS))
+    return int(min(max(seconds, 0) * 1000 + 1, _MAX_MILLISECONDS))
 
 
 def _sockaddr(address: IpAddress | GidAddress) -> Any:
@@ -335,12 +334,12 @@ def _copy_event(raw: Any) -> Event:
         return Event(kind, raw.status, group=_path_from_vector(lib.shim_event_group(raw).ah_attr))
     if kind not in _CONNECTION_EVENTS:
         return Event(kind, raw.status)
-    offer = lib.shim_event_connection(raw)
-    length = offer.private_data_len
+    given = lib.shim_event_connection(raw)
+    length = given.private_data_len
     parameters = Parameters(
-        private_data=bytes(ffi.buffer(offer.private_data, length)) if length else b"",
-        responder_resources=offer.responder_resources,
-        initiator_depth=offer.initiator_depth,
+        private_data=bytes(ffi.buffer(given.private_data, length)) if length else b"",
+        responder_resources=given.responder_resources,
+        initiator_depth=given.initiator_depth,
     )
     return Event(kind, raw.status, parameters)
 

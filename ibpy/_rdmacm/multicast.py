@@ -6,12 +6,12 @@ import dataclasses
 import errno
 import os
 import threading
-import time
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ibpy._errors import InvalidArgument, NotSupported, VerbsError
 from ibpy._rdmacm.address import IpAddress
 from ibpy._rdmacm.identifier import Id, PortSpace, require
+from ibpy._runtime import deadline_after, run_blocking
 from ibpy.verbs import Gid, Path
 from ibpy.verbs._internal import GidLike
 
@@ -59,7 +59,7 @@ class Groups:
                 if send_only or not known.send_only:
                     return known.path
                 self._leave(address)
-            path = self._join(address, send_only, time.monotonic() + timeout)
+            path = self._join(address, send_only, deadline_after(timeout))
             self._joined[address] = _Membership(path, send_only)
             return path
 
@@ -93,7 +93,7 @@ class Groups:
             message = f"cannot join {address}: on RoCE v2 the kernel joins IPv4 groups only"
             raise NotSupported(errno.EOPNOTSUPP, message) from None
         try:
-            event = self._id.wait(deadline, f"join {address}")
+            event = run_blocking(self._id.next_event(deadline, f"join {address}"))
             if event.group is None:
                 cause = os.strerror(event.errno)
                 raise VerbsError(event.errno, f"rdma_cm cannot join {address}: {cause}")

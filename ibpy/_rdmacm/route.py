@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import errno
 import os
-import time
 from typing import TYPE_CHECKING
 
 from ibpy._errors import VerbsError
 from ibpy._rdmacm.address import GidAddress, IpAddress
 from ibpy._rdmacm.identifier import EventType, Id, NoRoute, Option, PortSpace, require
-from ibpy._text import in_range
 from ibpy.verbs import Gid, LinkLayer, Path, Transport
-from ibpy.verbs._internal import DEFAULT_PKEY, GidLike
+from ibpy.verbs._internal import PathRequest
 
 if TYPE_CHECKING:
     from ibpy.verbs import Port
@@ -23,74 +21,82 @@ _ADDRESS_TRIES = (0.02, 0.1, 0.4, 1.0)
 _ROUTE_TIMEOUT = 2.0
 
 
-def resolve_route(
-    port: Port,
-    destination: GidLike,
-    *,
-    source: GidLike | None = None,
-    traffic_class: int = 0,
-    service_id: int = 0,
-    pkey: int = DEFAULT_PKEY,
-    timeout: float = 2.0,
-) -> Path:
-    """The path from `port` to `destination`, with the SL that the kernel would use.
+async def resolve_route(request: PathRequest, deadline: float) -> Path:
+    """The path with the SL that the kernel would use.
 
-    On Ethernet the kernel derives the SL from `traffic_class`, the IP type of service.
-    On InfiniBand it asks the SA, which also weighs `service_id` and `pkey`.
+    On Ethernet the kernel derives the SL from the traffic class, the IP type of service.
+    On InfiniBand it asks the SA, which also weighs the service ID and the P_Key.
 
     Raises:
         Unavailable: rdma_cm is missing, or does not know the device.
         NoRoute: the destination cannot be reached from this port.
         Timeout: no answer came in time.
     """
+    port, dgid = request.port, request.dgid
     require(port.device.name)
-    deadline = time.monotonic() + timeout
-    dgid = Gid(destination)
     local: IpAddress | GidAddress | None
     remote: IpAddress | GidAddress
-    if is_infiniband(port):
+    if request.on_infiniband:
         space = PortSpace.IB
-        local = GidAddress(port.select_gid(address=source).gid, pkey)
-        remote = GidAddress(dgid, pkey, service_id)
+        local = GidAddress(request.sgid, request.pkey)
+        remote = GidAddress(dgid, request.pkey, request.service_id or 0)
     else:
         space = PortSpace.TCP
-        local = source_address(port, source=source, peer=dgid)
+        local = source_address(port, dgid, request.sgid)
         remote = IpAddress(dgid.ip, ifindex=local.ifindex if local else 0)
 
     with Id(space) as cm_id:
-        cm_id.set_option(Option.TYPE_OF_SERVICE, in_range("traffic_class", traffic_class, 0, 255))
+        cm_id.set_option(Option.TYPE_OF_SERVICE, request.traffic_class)
         if local:
             cm_id.bind(local)
-        resolve(cm_id, remote, deadline)
+        await resolve(cm_id, remote, deadline)
         if cm_id.port != (port.device.name, port.number):
             raise NoRoute(errno.ENETUNREACH, f"the route to {remote} is not on {port.device.name}")
-        return route_of(cm_id, port, traffic_class)
+        route = route_of(cm_id, port, request.traffic_class)
+    is_roce = not request.on_infiniband and port.device.transport is not Transport.IWARP
+    return on_ethernet(request, route) if is_roce else route
 
 
-def resolve(cm_id: Id, destination: IpAddress | GidAddress, deadline: float) -> None:
+def on_ethernet(request: PathRequest, route: Path) -> Path:
+    """A route as any queue pair may use it.
+
+    Both ends must agree on the MTU, so that comes from the ports. The flow label is one
+    identifier's own, and 0 lets each QP have another. Older kernels understate the rate.
+    """
+    return dataclasses.replace(
+        request.default_path(),
+        sl=route.sl,
+        sl_source=route.sl_source,
+        packet_lifetime=route.packet_lifetime,
+        traffic_class=route.traffic_class,
+        hop_limit=route.hop_limit,
+    )
+
+
+async def resolve(cm_id: Id, destination: IpAddress | GidAddress, deadline: float) -> None:
     """Resolves the address, and then the route."""
     try:
         for seconds in _ADDRESS_TRIES:
             cm_id.resolve_address(destination, seconds)
-            event = cm_id.wait(deadline, f"resolve {destination}")
+            event = await cm_id.next_event(deadline, f"resolve {destination}")
             if event.errno != errno.ETIMEDOUT:
                 break
         if event.type is EventType.ADDR_RESOLVED:
             cm_id.resolve_route(_ROUTE_TIMEOUT)
-            event = cm_id.wait(deadline, f"find a route to {destination}")
+            event = await cm_id.next_event(deadline, f"find a route to {destination}")
     except VerbsError as error:
         raise _no_route(error.errno or errno.EIO, destination) from None
     if event.type is not EventType.ROUTE_RESOLVED:
         raise _no_route(event.errno, destination)
 
 
-def source_address(port: Port, *, source: GidLike | None, peer: Gid) -> IpAddress | None:
+def source_address(port: Port, peer: Gid, source: Gid | None = None) -> IpAddress | None:
     """The address to bind to so that traffic to `peer` leaves by `port`.
 
     Only RoCE lists a port's IP addresses among its GIDs. Elsewhere the routing table decides.
     """
     if port.device.transport is Transport.IWARP or is_infiniband(port):
-        return None if source is None else IpAddress(Gid(source).ip)
+        return IpAddress(source.ip) if source and any(source) else None
     entry = port.select_gid(address=source, peer=peer)
     return IpAddress(entry.gid.ip, ifindex=entry.ifindex)
 

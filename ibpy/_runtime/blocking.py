@@ -25,7 +25,7 @@ _polling: weakref.WeakSet[PollingWaiter] = weakref.WeakSet()
 
 class PollingWaiter:
     def __init__(self, sources: Sequence[Source]) -> None:
-        self._wakeup = EventFd()
+        self._wakeup: EventFd | None = EventFd()
         self._sources = {source.fd: source for source in sources if source.handler}
         self._poll = select.poll()
         self._poll.register(self._wakeup, select.POLLIN)
@@ -36,8 +36,8 @@ class PollingWaiter:
 
     def wake(self) -> None:
         self._woken = True
-        if not self._dispatching:
-            self._wakeup.set()
+        if not self._dispatching and (wakeup := self._wakeup):
+            wakeup.set()
 
     def sleep(self, deadline: float) -> None:
         while not self._woken and monotonic() < deadline:
@@ -49,6 +49,7 @@ class PollingWaiter:
         self._woken = False
 
     def close(self) -> None:
+        self._wakeup = None  # now, since a traceback may keep this waiter
         _polling.discard(self)
 
     def _dispatch(self, fd: int, events: int) -> None:
@@ -56,7 +57,7 @@ class PollingWaiter:
             source.dispatch()
             if not source.handler or events & ~source.events:  # closed or broken: ready for ever
                 self._poll.unregister(fd)
-        else:
+        elif self._wakeup:
             self._wakeup.clear()
 
 

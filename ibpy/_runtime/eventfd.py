@@ -26,6 +26,5 @@ class EventFd(io.FileIO):
     def clear(self) -> None:
         self.read(8)
 
-    def __del__(self) -> None:
-        """Dropping it is the way to close it under a thread that may still call `set`."""
-        self.close()
+    # Dropping it is the way to close it while another thread may be inside `set`.
+    __del__ = io.FileIO.close

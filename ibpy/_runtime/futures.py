@@ -1,14 +1,17 @@
-"""`concurrent.futures.Future`, which the `submit` calls return: waiting for it, and settling it."""
+"""`concurrent.futures.Future`, which the `submit` calls return: settling, awaiting, chaining."""
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ibpy._runtime.asyncio_bridge import checkpoint
-from ibpy._runtime.wait_queue import WaitQueue
+from ibpy._runtime.outcome import Outcome
 
 T = TypeVar("T")
+Steps: TypeAlias = Generator[Future[Any], Any, T]
+"""A job of several queries: it yields each one's future, and is resumed with the outcome."""
 
 
 class Sink(Protocol):
@@ -40,7 +43,7 @@ def settled(outcome: T | BaseException) -> Future[T]:
 def wait(future: Future[T]) -> T:
     """The future must have a deadline of its own. Ctrl-C cancels it."""
     try:
-        _queue_of(future).wait(lambda: future.done() or None)
+        _outcome_of(future).wait()
         return future.result()
     finally:
         future.cancel()
@@ -48,16 +51,39 @@ def wait(future: Future[T]) -> T:
 
 async def wait_async(future: Future[T]) -> T:
     try:
-        if future.done():
-            await checkpoint()
-        else:
-            await _queue_of(future).wait_async(lambda: future.done() or None)
+        await (checkpoint() if future.done() else _outcome_of(future).wait_async())
         return future.result()
     finally:
         future.cancel()
 
 
-def _queue_of(future: Future[Any]) -> WaitQueue:
-    queue = WaitQueue()
-    future.add_done_callback(lambda _: queue.wake_all())
-    return queue
+def _outcome_of(future: Future[Any]) -> Outcome[object]:
+    outcome: Outcome[object] = Outcome()
+    future.add_done_callback(outcome.set_result)
+    return outcome
+
+
+def drive(steps: Steps[T]) -> Future[T]:
+    future: Future[T] = Future()
+    drive_into(future, steps)
+    return future
+
+
+def drive_into(result: Sink, steps: Steps[Any]) -> None:
+    """Runs a job without blocking. Cancelling its result ends it after the current step."""
+
+    def resume(step: Future[Any]) -> None:
+        if result.cancelled():
+            steps.close()
+            return
+        try:
+            error = step.exception()
+            following = steps.throw(error) if error else steps.send(step.result())
+        except StopIteration as end:
+            settle(result, end.value)
+        except Exception as failure:
+            settle(result, failure)
+        else:
+            following.add_done_callback(resume)
+
+    resume(settled(None))

@@ -50,7 +50,7 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_numbers = itertools.count()
         self._prune_at = _MIN_TIMERS_TO_PRUNE
-        self._tasks: set[_Task] = set()
+        self._tasks: dict[_Task, None] = {}
         self._sleeping = False
         self._poller, self._wakeup = Poller(), EventFd()
         self._wakeup_source = Source(self._wakeup.fileno(), self._wakeup.clear)
@@ -61,13 +61,15 @@ class Loop:
         return not self._ready and not self._tasks and len(self._poller) == 1
 
     def start(self, coroutine: Coroutine[Any, Any, object]) -> None:
-        self.call_soon(_Task(self, coroutine).begin)
+        task = _Task(self, coroutine)
+        self._tasks[task] = None  # no call, so Ctrl-C cannot come before it is queued too
+        self._ready.append(task.begin)
+        self._wake()
 
     def call_soon(self, callback: Callable[..., object], *arguments: object) -> None:
         """Callbacks run in order."""
         self._ready.append(partial(callback, *arguments))
-        if self._sleeping:
-            self._wakeup.set()
+        self._wake()
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
         if len(self._timers) >= self._prune_at:
@@ -103,12 +105,16 @@ class Loop:
     def close(self) -> None:
         """Closes the coroutines that have not ended. Callbacks that are due never run."""
         while self._tasks:
-            self._tasks.pop().close()
+            self._tasks.popitem()[0].close()
         self._ready.clear()
         self._timers.clear()
         self._wakeup_source.close()
         self._wakeup.close()
         self._poller.close()
+
+    def _wake(self) -> None:
+        if self._sleeping:
+            self._wakeup.set()
 
 
 def _fire(timer: Timer) -> None:
@@ -161,12 +167,12 @@ class _Task:
 
     def _resume(self, resume: Callable[[Any], Wait], outcome: object) -> None:
         self._stop_waiting()
-        self._loop._tasks.discard(self)
+        self._loop._tasks.pop(self, None)
         try:
             self._wait = wait = resume(outcome)
         except StopIteration:
             return
-        self._loop._tasks.add(self)
+        self._loop._tasks[self] = None
         wait.queue.wakers.add(self.wake)
         self.wake()
 

@@ -21,10 +21,12 @@ class Source:
     so the handler, or the waiter that it wakes, must read until the descriptor is empty.
     """
 
-    def __init__(self, fd: int, handler: Callable[[], object], *, writable: bool = False) -> None:
+    def __init__(
+        self, fd: int, handler: Callable[[], object] | None, *, writable: bool = False
+    ) -> None:
         self.fd = fd
         self.events = select.POLLOUT if writable else select.POLLIN
-        self.handler: Callable[[], object] | None = handler
+        self.handler = handler
         self._pollers: set[Poller] = set()
         self._last_poller: Poller | None = None  # kept open for the next wait
 
@@ -48,6 +50,10 @@ class Source:
             null = os.open(os.devnull, os.O_RDWR)
             os.dup2(null, self.fd, inheritable=False)  # the number stays taken, for its owner
             os.close(null)
+
+
+NO_SOURCE = Source(-1, None)
+"""A closed one, for an object that has no descriptor yet."""
 
 
 class Poller:

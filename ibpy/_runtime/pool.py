@@ -13,12 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ibpy._errors import Timeout
+from ibpy._runtime.outcome import Outcome
 from ibpy._runtime.process import PerProcess, network_namespace
 from ibpy._runtime.threads import IDLE_TIME, start_detached
-from ibpy._runtime.wait_queue import WaitQueue
 
 T = TypeVar("T")
 
@@ -42,35 +41,17 @@ class Workers:
         self, function: Callable[..., T], *arguments: object, deadline: float = math.inf
     ) -> T:
         """Raises Timeout at the deadline. If the call has begun by then, it ends by itself."""
-        job = _Job(partial(function, *arguments))
-        try:
-            self.submit(job.run)
-            if not await job.finished.until(lambda: job.outcome, deadline):
-                raise Timeout("a call into the system did not return in time")
-            return job.result()  # type: ignore[no-any-return]
-        finally:
-            job.function = job.outcome = None
+        outcome: Outcome[T] = Outcome()
+        self.submit(_deliver, outcome, partial(function, *arguments))
+        return await outcome.until(deadline)
 
 
-class _Job:
-    def __init__(self, function: Callable[[], object]) -> None:
-        self.function: Callable[[], object] | None = function
-        """None once nobody waits for it."""
-        self.outcome: tuple[Any, BaseException | None] | None = None
-        self.finished = WaitQueue()
-
-    def run(self) -> None:
-        try:
-            self.outcome = self.function and (self.function(), None)
-        except BaseException as error:
-            self.outcome = self.function and (None, error)
-        self.finished.wake_all()
-
-    def result(self) -> Any:
-        assert self.outcome
-        if self.outcome[1]:
-            raise self.outcome[1]
-        return self.outcome[0]
+def _deliver(outcome: Outcome[T], call: Callable[[], T]) -> None:
+    try:
+        if not outcome.cancelled():
+            outcome.set_result(call())
+    except BaseException as error:
+        outcome.set_exception(error)
 
 
 class _Pool:

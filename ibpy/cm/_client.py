@@ -5,23 +5,26 @@ from __future__ import annotations
 import errno
 from typing import Unpack
 
-from ibpy._errors import Error, InvalidArgument, Timeout
+from ibpy._errors import Error, InvalidArgument, Timeout, system_errors
 from ibpy._rdmacm import IpAddress, Unavailable
-from ibpy.cm import _addresses, _rdmacm, _socket
+from ibpy._runtime import deadline_after, run_async, run_blocking
+from ibpy.cm import _addresses
 from ibpy.cm._addresses import Address
+from ibpy.cm._builder import ConnectionBuilder, SetupFailed
 from ibpy.cm._connection import Connection, log
-from ibpy.cm._draft import Draft, SetupFailed, words
-from ibpy.cm._errors import ConnectError, Refused, Unreachable
+from ibpy.cm._errors import ConnectError, Refused, Unreachable, closing_on_failure, message_of
 from ibpy.cm._private_data import MAX_REQUEST, BytesLike, checked
-from ibpy.cm._settings import SECRET_NEEDS_SOCKET, Callback, Provider, QueueOptions, Settings, known
-from ibpy.cm._waiting import Asynchronous, Blocking, Waiter, seconds
-from ibpy.verbs import Device, Transport
+from ibpy.cm._provider import Provider
+from ibpy.cm._providers import providers_for
+from ibpy.cm._settings import Callback, ProviderName, QueueOptions, Settings, known
+from ibpy.cm._timer import HandshakeTimer
+from ibpy.verbs import Device
 
 
 def connect(
     address: Address,
     *,
-    provider: Provider = "auto",
+    provider: ProviderName = "auto",
     setup: Callback | None = None,
     private_data: BytesLike = b"",
     device: Device | str | None = None,
@@ -39,7 +42,7 @@ def connect(
         setup: called once with the connection before the peer can send. Post receives there.
         private_data: up to 48 bytes for the listener, which sees them before it accepts.
         device: a name or an open device. By default the route to `address` picks it.
-        timeout: seconds for everything together, or None.
+        timeout: seconds for everything together, or None. The SA may take up to half of it.
         source: the local IP address to connect from.
         secret: the listener's secret. Only the socket provider can check one.
         traffic_class: the IP type of service. The SL follows from it.
@@ -54,15 +57,16 @@ def connect(
         Timeout: the time ran out; the message says at which step.
     """
     own = checked(private_data, MAX_REQUEST, "a client's private_data")
-    settings = Settings(provider, setup, own, device, secret, traffic_class, **known(queues))
-    waiter = Blocking(seconds(timeout))
-    return waiter.run(_connect(address, source, settings, waiter))
+    settings = Settings(setup, own, device, secret, traffic_class, **known(queues))
+    builder = ConnectionBuilder(settings, HandshakeTimer(timeout))
+    with closing_on_failure(builder):
+        return run_blocking(_connect(builder, provider, address, source))
 
 
 async def connect_async(
     address: Address,
     *,
-    provider: Provider = "auto",
+    provider: ProviderName = "auto",
     setup: Callback | None = None,
     private_data: BytesLike = b"",
     device: Device | str | None = None,
@@ -74,41 +78,49 @@ async def connect_async(
 ) -> Connection:
     """As `connect`, without blocking the event loop. Cancelling it releases everything."""
     own = checked(private_data, MAX_REQUEST, "a client's private_data")
-    settings = Settings(provider, setup, own, device, secret, traffic_class, **known(queues))
-    return await _connect(address, source, settings, Asynchronous(seconds(timeout)))
+    settings = Settings(setup, own, device, secret, traffic_class, **known(queues))
+    builder = ConnectionBuilder(settings, HandshakeTimer(timeout))
+    with closing_on_failure(builder):
+        return await run_async(_connect(builder, provider, address, source))
 
 
 async def _connect(
-    address: Address, source: str | None, settings: Settings, waiter: Waiter
+    builder: ConnectionBuilder, provider: str, address: Address, source: str | None
 ) -> Connection:
+    providers = providers_for(provider, has_secret=builder.settings.key is not None)
     host, port = _addresses.split(address, lowest_port=1)
     if not host:
         raise InvalidArgument("connect needs a host, such as 192.0.2.2")
-    local = None if source is None else _addresses.local(source)
+    failure = f"cannot connect to {_addresses.join(host, port)}"
     try:
-        with waiter.closing_on_failure(Draft(settings)) as draft:
-            return await _try_addresses(draft, host, port, local, waiter)
+        with system_errors(failure):
+            local = None if source is None else _addresses.local(source)
+            return await _try_addresses(builder, providers, host, port, local)
     except SetupFailed as failed:
-        error = failed.__cause__
-    except (ConnectError, Timeout) as failure:
-        _reword(failure, f"cannot connect to {_addresses.join(host, port)}: {words(failure)}")
+        from_setup = failed.__cause__
+    except (ConnectError, Timeout) as error:
+        _reword(error, f"{failure}: {message_of(error)}")
         raise
-    assert error is not None
-    raise error
+    assert from_setup is not None
+    raise from_setup
 
 
 async def _try_addresses(
-    draft: Draft, host: str, port: int, source: IpAddress | None, waiter: Waiter
+    builder: ConnectionBuilder,
+    providers: list[Provider],
+    host: str,
+    port: int,
+    source: IpAddress | None,
 ) -> Connection:
-    found = _addresses.literal(host, port) or await waiter.call(
+    found = _addresses.literal(host, port) or await builder.timer.call(
         "looking up its name", _addresses.look_up, host, port
     )
     found = [each for each in found if source is None or each.ip.version == source.ip.version]
     failure: Error = Unreachable(errno.EAFNOSUPPORT, f"it has no address in the family of {source}")
     for address in found:
-        draft.start_over()
+        builder.fallback_reason = None
         try:
-            return await _try_providers(draft, address, source, waiter)
+            return await _try_providers(builder, providers, address, source)
         except (Refused, Unreachable) as error:
             if not isinstance(failure, Refused):  # a host that answered says the most
                 failure = error
@@ -116,39 +128,31 @@ async def _try_addresses(
 
 
 async def _try_providers(
-    draft: Draft, address: IpAddress, source: IpAddress | None, waiter: Waiter
+    builder: ConnectionBuilder,
+    providers: list[Provider],
+    address: IpAddress,
+    source: IpAddress | None,
 ) -> Connection:
-    async def socket_answers() -> bool:
-        try:
-            (await _socket.open_link(address, source, waiter, waiter.halfway)).close()
-        except (ConnectError, Timeout):
-            return False
-        return True
+    async def fallback_answers() -> bool:
+        return await rest[0].probe(address, source, deadline_after(builder.timer.half_the_rest))
 
-    settings = draft.settings
-    if settings.provider == "rdmacm":
-        return await _rdmacm.dial(draft, address, source, waiter, None)
-    if settings.provider == "socket":
-        return await _socket.dial(draft, address, source, waiter)
-
-    draft.fallback_reason = None
-    if settings.key is not None:
-        reason = SECRET_NEEDS_SOCKET
-    else:
-        try:
-            return await _rdmacm.dial(draft, address, source, waiter, socket_answers)
-        except (Unavailable, Unreachable, Refused) as error:
-            on_iwarp = draft.device is not None and draft.device.transport is Transport.IWARP
-            if on_iwarp and not isinstance(error, Unavailable):
-                raise
-            reason = words(error)
-    log.info("connecting to %s through a socket: %s", address, reason)
-    draft.start_over()
-    draft.fallback_reason = reason
+    provider, *rest = providers
+    builder.start_over()
     try:
-        return await _socket.dial(draft, address, source, waiter)
+        builder.require_usable(provider)
+        return await provider.connect(builder, address, source, fallback_answers if rest else None)
+    except (Unavailable, Unreachable, Refused) as error:
+        if not rest:
+            raise
+        is_final = builder.device is not None and not rest[0].supports(builder.device)
+        if is_final and not isinstance(error, Unavailable):
+            raise
+        reason = builder.fallback_reason = message_of(error)
+    log.info("connecting to %s by the %s provider: %s", address, rest[0].name, reason)
+    try:
+        return await _try_providers(builder, rest, address, source)
     except (Refused, Unreachable) as error:
-        _reword(error, f"{words(error)} (and before that: {reason})")
+        _reword(error, f"{message_of(error)} (and before that: {reason})")
         raise
 
 

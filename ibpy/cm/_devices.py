@@ -5,76 +5,65 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path as File
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ibpy import verbs
 from ibpy._errors import VerbsError
 from ibpy._rdmacm import IpAddress, interface_of
+from ibpy._runtime import PerProcess
 from ibpy.verbs import Device, DeviceInfo, Gid, GidEntry, Port, Transport
+from ibpy.verbs._internal import Resource
 
 _IPOIB_ADDRESS_SIZE = 20
 
 
 class _Pool:
+    """It holds nothing open itself, so a device that Ctrl-C leaves without a user closes."""
+
     def __init__(self) -> None:
-        self.reset()
+        self.lock = threading.RLock()  # the garbage collector may close a connection at any point
+        self.users: WeakKeyDictionary[Device, set[int]] = WeakKeyDictionary()
+        self._by_name: WeakValueDictionary[str, Device] = WeakValueDictionary()
 
-    def reset(self) -> None:
-        # Reentrant, because the garbage collector may close a connection at any point.
-        self._lock = threading.RLock()
-        self._by_name: dict[str, Device] = {}
-        self._users: Counter[Device] = Counter()
+    def open(self, wanted: str | None) -> Device:
+        name = wanted or os.environ.get("IBPY_DEVICE") or ""
+        device = self._by_name[name] = self.find(name) or verbs.open(wanted)
+        self.users.setdefault(device, set())
+        return device
 
-    def take(self, wanted: Device | str | None) -> Device:
-        with self._lock:
-            if isinstance(wanted, Device):
-                if wanted in self._users:
-                    self._users[wanted] += 1
-                return wanted
-            name = wanted or os.environ.get("IBPY_DEVICE") or ""
-            device = self._find(name) or verbs.open(wanted)
-            self._by_name[name] = device
-            self._users[device] += 1
-            return device
-
-    def has(self, name: str) -> bool:
-        with self._lock:
-            return self._find(name) is not None
-
-    def give_back(self, device: Device) -> None:
-        with self._lock:
-            if self._users[device] > 1:
-                self._users[device] -= 1
-            elif self._users.pop(device, None):
-                self._by_name = {k: v for k, v in self._by_name.items() if v is not device}
-                device.close()
-
-    def _find(self, name: str) -> Device | None:
+    def find(self, name: str) -> Device | None:
         """On a device with one port, "rxe0" and "rxe0:1" are the same."""
-        for asked, device in list(self._by_name.items()):
+        for asked, device in self._by_name.copy().items():
             alias = len(device.ports) == 1 and name in (device.name, port_name(device.port))
-            if (name == asked or alias) and not device.closed:
+            if (name == asked or alias) and not (device.closed or device._events.device_failed):
                 return device
         return None
 
 
-_pool = _Pool()
-os.register_at_fork(after_in_child=_pool.reset)
+_pool = PerProcess(_Pool)
 
 
-class Lease:
-    """A device for as long as it is needed. One that the caller opened is never closed."""
+class SharedDevice(Resource):
+    """One user's claim on a device, which closes with the last. The caller's own never does."""
 
     def __init__(self, wanted: Device | str | None) -> None:
-        self.device = _pool.take(wanted)
-        self._held = [self.device]
+        pool = _pool.value
+        with pool.lock:
+            self.device = wanted if isinstance(wanted, Device) else pool.open(wanted)
+            with self._creating(self.device):
+                self._adopt(f"a claim on {self.device}")
+                pool.users.get(self.device, set()).add(id(self))
 
-    def close(self) -> None:
-        with suppress(IndexError):
-            _pool.give_back(self._held.pop())
+    def _free(self) -> None:
+        pool = _pool.value
+        with pool.lock:
+            if (users := pool.users.get(self.device)) is not None:
+                users.discard(id(self))
+                if not users:
+                    self.device.close()
 
 
 def port_name(port: Port) -> str:
@@ -88,7 +77,8 @@ def port_with(address: IpAddress) -> str | None:
     ifindex, guid, gid = socket.if_nametoindex(interface), _ipoib_guid(interface), Gid(address.ip)
     on_interface = None
     # RoCE lists the address itself, iWARP only the interface, and InfiniBand neither.
-    for name, entry in _gids_of(sorted(verbs.devices(), key=lambda info: not _pool.has(info.name))):
+    open_first = sorted(verbs.devices(), key=lambda info: not _pool.value.find(info.name))
+    for name, entry in _gids_of(open_first):
         if entry.gid == gid:
             return name
         if entry.ifindex == ifindex or entry.gid.guid == guid:
@@ -104,8 +94,8 @@ def iwarp_interfaces() -> set[int]:
 def _gids_of(devices: list[DeviceInfo]) -> Iterator[tuple[str, GidEntry]]:
     for info in devices:
         found = []
-        with suppress(VerbsError), closing(Lease(info.name)) as lease:
-            ports = lease.device.ports
+        with suppress(VerbsError), SharedDevice(info.name) as shared:
+            ports = shared.device.ports
             found = [(port_name(port), entry) for port in ports for entry in port.gids()]
         yield from found
 

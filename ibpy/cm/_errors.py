@@ -1,6 +1,17 @@
-"""Why a connection was not made."""
+"""Why a connection was not made, and cleaning up after that."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol, TypeVar
 
 from ibpy._errors import Error
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+ClosableT = TypeVar("ClosableT", bound=_Closable)
 
 
 class ConnectError(Error, ConnectionError):
@@ -35,3 +46,17 @@ class Reject(Error):
     def __init__(self, reason: str = "") -> None:
         super().__init__(reason)
         self.reason = str(reason)
+
+
+def message_of(error: BaseException) -> str:
+    """An error's message without "[Errno N]"."""
+    return getattr(error, "strerror", None) or str(error)
+
+
+@contextmanager
+def closing_on_failure(resource: ClosableT) -> Iterator[ClosableT]:
+    try:
+        yield resource
+    except BaseException:
+        resource.close()
+        raise

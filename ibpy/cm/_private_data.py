@@ -8,8 +8,9 @@ import struct
 from enum import IntEnum
 from typing import TypeAlias
 
-from ibpy._errors import InvalidArgument
-from ibpy._text import quoted
+from ibpy._errors import Error, InvalidArgument
+from ibpy._text import printable, quoted
+from ibpy.cm._errors import ConnectError, HandshakeError, Reject, Rejected, message_of
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview
 
@@ -62,3 +63,22 @@ def unwrap(field: bytes, limit: int) -> tuple[bytes, Meaning | None]:
         if mark == _MARK and length <= limit and meaning in tuple(Meaning):
             return field[:length], Meaning(meaning)
     return field, None
+
+
+def reject_for_error(error: BaseException) -> tuple[Meaning, str]:
+    """What to tell the peer about a failure at this end."""
+    if isinstance(error, Reject):
+        return Meaning.REJECTED, error.reason
+    if isinstance(error, Error):
+        return Meaning.FAILED, message_of(error)
+    return Meaning.FAILED, "it gave up"
+
+
+def error_for_reject(meaning: Meaning | None, reason: str, peer: str) -> ConnectError:
+    """The error for what the peer said in `reject_for_error`."""
+    detail = f": {printable(reason)}" if reason else ""
+    if meaning is Meaning.FAILED:
+        return HandshakeError(f"the {peer} could not set up its end{detail}")
+    rejected = Rejected(f"the {peer} rejected the connection{detail}")
+    rejected.reason = reason
+    return rejected

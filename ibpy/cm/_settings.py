@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
@@ -16,10 +16,8 @@ from ibpy.verbs._internal import expect, parse_pkey
 if TYPE_CHECKING:
     from ibpy.cm._connection import Connection
 
-Provider: TypeAlias = Literal["auto", "rdmacm", "socket"]
+ProviderName: TypeAlias = Literal["auto", "rdmacm", "socket"]
 Callback: TypeAlias = "Callable[[Connection], object]"
-
-SECRET_NEEDS_SOCKET = "a secret is set, and rdma_cm cannot check one"
 
 
 class QueueOptions(TypedDict, total=False):
@@ -48,7 +46,6 @@ class QueueOptions(TypedDict, total=False):
 
 @dataclass(repr=False)
 class Settings:
-    provider: Provider
     setup: Callback | None
     private_data: bytes
     device: Device | str | None
@@ -71,10 +68,6 @@ class Settings:
     sl: int | None = None
 
     def __post_init__(self) -> None:
-        if self.provider not in get_args(Provider):
-            raise InvalidArgument(
-                f"provider must be auto, rdmacm or socket, not {quoted(self.provider)}"
-            )
         if self.setup is not None:
             check_callback("setup", self.setup)
         in_range("traffic_class", self.traffic_class, 0, 255)
@@ -95,8 +88,6 @@ class Settings:
             raise TypeError(f"secret must be text or bytes, not {type(self.secret).__name__}")
         if not self.secret:
             raise InvalidArgument("secret is empty; make one with secrets.token_hex()")
-        if self.provider == "rdmacm":
-            raise InvalidArgument('rdma_cm cannot check a secret; use provider="socket" or "auto"')
         return self.secret.encode() if isinstance(self.secret, str) else bytes(self.secret)
 
     def _follow_resources(self) -> None:

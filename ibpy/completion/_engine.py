@@ -9,14 +9,14 @@ from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from ibpy._errors import ClosedError, Error, InvalidArgument
+from ibpy._errors import ClosedError, Error, InvalidArgument, system_errors
 from ibpy._text import in_range, quoted
 from ibpy.completion._layouts import LAYOUTS, Layout
 from ibpy.completion._queue import Handler, Queue
 from ibpy.completion._senders import SENDERS, Sender
 from ibpy.completion._source import Reaper, Source, Stalls, Transmit, Transmitter
 from ibpy.completion._strategies import STRATEGIES, Strategy
-from ibpy.completion._threads import Stopped, Task, Worker
+from ibpy.completion._thread import EngineThread, Stopped, Task
 from ibpy.verbs import Destination, Device, Endpoint, QueuePair
 
 DEFAULT_LAYOUT = "split-lazy"
@@ -83,7 +83,7 @@ class Engine:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._started = self._stopped = False
-        self._workers: list[Worker] = []
+        self._workers: list[EngineThread] = []
         self._sources: list[Source] = []
         self._stalls = Stalls()
         cqs = [self.recv_cq] if self.send_cq is self.recv_cq else [self.recv_cq, self.send_cq]
@@ -198,8 +198,8 @@ class Engine:
     def stop(self) -> None:
         """Ends the threads for good, and waits for them unless it is called on one of them."""
         if os.getpid() != self._pid:
-            return  # the threads and their bells are the parent's
-        self._tell_threads_to_end()
+            return  # the threads and their eventfds are the parent's
+        self._request_stop()
         if threading.current_thread() not in self._workers:
             for worker in self._workers:
                 worker.join()
@@ -216,7 +216,7 @@ class Engine:
         if not self._error_reported:
             self.check()
 
-    def _tell_threads_to_end(self) -> None:
+    def _request_stop(self) -> None:
         with self._lock:
             self._stopped = True
             for part in self._parts():
@@ -235,11 +235,12 @@ class Engine:
             raise Error(f"{type(self.strategy).__name__} returned early; it must serve for ever")
 
     def _spawn(self, name: str, task: Task) -> None:
-        worker = Worker(f"ibpy-{name}", task, self._fail)
+        worker = EngineThread(f"ibpy-{name}", task, self._fail)
         self._workers.append(worker)
         try:
-            worker.start()
-        except RuntimeError:  # no more threads; one that never ran cannot be joined
+            with system_errors("cannot start the engine's thread"):
+                worker.start()
+        except Error:  # no more threads; one that never ran cannot be joined
             self._workers.remove(worker)
             raise
 
@@ -248,7 +249,7 @@ class Engine:
             if self.error is not None:
                 return
             self.error = error
-        self._tell_threads_to_end()  # not waiting: the caller may hold what a handler wants
+        self._request_stop()  # not waiting: the caller may hold what a handler wants
         if self._on_error:
             self._on_error(error)
 

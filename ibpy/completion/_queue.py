@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ibpy.completion._threads import Bell, Stopped
+from ibpy._runtime import EventFd
+from ibpy.completion._thread import Stopped
 from ibpy.verbs import CompletionQueue, Completions
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ class Queue:
         self._stalls = stalls
         self._spare_batches: list[Completions] = []
         self._armed = self._stopped = False
-        self._bell = Bell()
-        self._await_event = partial(cq.channel._await_event, self._bell.fileno())
+        self._wakeup = EventFd()
+        self._await_event = partial(cq.channel._await_event, self._wakeup.fileno())
         self._poll_into = cq.poll_into
         self._arm = cq.arm
 
@@ -74,7 +75,7 @@ class Queue:
 
     def _stop(self) -> None:
         self._stopped = True
-        self._bell.ring()
+        self._wakeup.set()
 
     def _close(self) -> None:
-        self._bell.close()
+        self._wakeup.close()

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 
+from ibpy._runtime import EventFd, poller_for
 from ibpy.completion._queue import Queue
-from ibpy.completion._threads import Bell, Stopped, sleeper
+from ibpy.completion._thread import Stopped
 
 # The timer that reaps a lazy send CQ starts at the first delay and slows down to the last.
 FIRST_REAP_MS, LAST_REAP_MS, REAP_BACKOFF = 10, 1000, 8
@@ -42,11 +43,11 @@ class Reaper:
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def reap(self) -> bool:
         """Returns whether it found any. A handler that sends in turn does not recurse."""
-        if not self._turn.acquire(False):
+        if not self._lock.acquire(False):
             return False
         try:
             count = first = self._queue.poll()
@@ -54,7 +55,7 @@ class Reaper:
                 count = self._queue.poll()
             return first > 0
         finally:
-            self._turn.release()
+            self._lock.release()
 
 
 class Source:
@@ -75,18 +76,20 @@ class Source:
         self._times_stalled = 0
         self._reap_after_ms = FIRST_REAP_MS
         self._stopped = False
-        self._bell = Bell()
-        self._await_bell = sleeper(self._bell.fileno())
-        self._await_work = self._await_bell if fd is None else sleeper(self._bell.fileno(), fd)
+        self._wakeup = EventFd()
+        self._await_wakeup = poller_for(self._wakeup.fileno())
+        self._await_work = (
+            self._await_wakeup if fd is None else poller_for(self._wakeup.fileno(), fd)
+        )
 
     def wake(self) -> None:
         """Has `transmit` called soon, whatever it last returned. Any thread may call this."""
-        self._bell.ring()
+        self._wakeup.set()
 
     def _run(self) -> None:
         transmit, chain, reaper = self._transmit, self._chain, self._reaper
         await_work = self._await_work if reaper is None else self._await_work_reaping
-        bell, full = self._bell.fileno(), int(Transmit.FULL)
+        wakeup, full = self._wakeup.fileno(), int(Transmit.FULL)
         state = transmit(chain)
         while not self._stopped:
             if state == full:
@@ -96,8 +99,8 @@ class Source:
                 reaper.reap()
             if not state:
                 for descriptor, _ in await_work():
-                    if descriptor == bell:
-                        self._answer_bell()
+                    if descriptor == wakeup:
+                        self._clear_wakeup()
             state = transmit(chain)
 
     def _await_work_reaping(self) -> list[tuple[int, int]]:
@@ -117,7 +120,7 @@ class Source:
         while True:
             if self._reaper:
                 self._reaper.reap()
-            # Enlist, then look again: a batch handled in between has either made room or rings.
+            # Register, then look again: a batch handled in between has made room, or wakes us.
             self._stalls.add(self)
             state = self._transmit(self._chain)
             if state != Transmit.FULL:
@@ -125,13 +128,13 @@ class Source:
                 return state
             if self._reaper and pause_ms < 1:  # poll(2) cannot sleep this briefly
                 time.sleep(pause_ms / 1000)
-            elif self._await_bell(pause_ms if self._reaper else None):
-                self._answer_bell()
+            elif self._await_wakeup(pause_ms if self._reaper else None):
+                self._clear_wakeup()
                 pause_ms = FIRST_PAUSE_MS
             pause_ms = min(2 * pause_ms, LAST_PAUSE_MS)
 
-    def _answer_bell(self) -> None:
-        self._bell.clear()
+    def _clear_wakeup(self) -> None:
+        self._wakeup.clear()
         if self._stopped:
             raise Stopped
 
@@ -145,4 +148,4 @@ class Source:
         self.wake()
 
     def _close(self) -> None:
-        self._bell.close()
+        self._wakeup.close()

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
 from ibpy.completion._queue import Queue
-from ibpy.completion._threads import Task
+from ibpy.completion._thread import Task
 
 MAX_WORKERS = 4096
 
@@ -115,13 +115,13 @@ class Busy(Strategy):
     name = "busy"
 
     def tasks(self, queues: Sequence[Queue]) -> list[Task]:
-        give_way = _sched_yield()
+        sched_yield = _sched_yield()
 
         def spin() -> None:
             while True:
                 for queue in queues:
                     queue.poll()
-                give_way()
+                sched_yield()
 
         return [spin]
 
@@ -144,14 +144,14 @@ class Adaptive(Strategy):
         self._max_spin = max_spin
 
     def run(self, queue: Queue) -> None:
-        poll, budget, now, give_way = queue.poll, queue.budget, time.perf_counter, _sched_yield()
+        poll, budget, now, sched_yield = queue.poll, queue.budget, time.perf_counter, _sched_yield()
         spin = 0.0
         while True:
             if poll() == budget:
                 continue
             quiet_since = now()
             while now() - quiet_since < spin:
-                give_way()
+                sched_yield()
                 if poll():
                     quiet_since = now()
             queue.arm()

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING, Protocol
 
-from ibpy._errors import VerbsError
-from ibpy._rdmacm import Groups, Unavailable, resolve_route
+from ibpy._paths import resolver
+from ibpy._rdmacm import Groups, Unavailable
+from ibpy._runtime import run_blocking
 from ibpy.ipoib._addresses import ALL_NODES
 from ibpy.verbs import Device, Feature, Gid, LinkLayer, Path, Port
+from ibpy.verbs._internal import PathRequest
 
 if TYPE_CHECKING:
     from ibpy.sa import Group
@@ -106,9 +108,8 @@ class Ethernet:
                 self._igmp = Groups(port, source=source)
 
     def path(self, gid: Gid, *, fresh: bool) -> Path:
-        with suppress(VerbsError):  # if the peer is really out of reach, the address handle fails
-            return resolve_route(self._port, gid, source=self._source, timeout=TIMEOUT)
-        return self._plain_path(gid)
+        request = PathRequest(self._port, self._source, gid)
+        return run_blocking(resolver.resolve(request, TIMEOUT, fresh=fresh))
 
     def join(self, mgid: Gid, *, send_only: bool) -> Membership:
         group = self._ip_group(mgid)

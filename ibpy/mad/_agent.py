@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from typing import Self
 
 from ibpy._errors import InvalidArgument
+from ibpy._runtime.futures import settle, wait, wait_async
 from ibpy._text import in_range
 from ibpy.mad import _rmpp
 from ibpy.mad._driver import Driver
-from ibpy.mad._futures import checked_timeout, settle, wait, wait_async
-from ibpy.mad._request import Request, Route
+from ibpy.mad._request import Request, Route, checked_timeout
 from ibpy.mad._wire import (
     MAD_SIZE,
     RESPONSE_METHODS,

@@ -5,14 +5,13 @@ from __future__ import annotations
 import heapq
 import itertools
 import logging
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Self
 
 from ibpy._errors import ClosedError, Error
+from ibpy._runtime import on_fork, start_thread
 from ibpy.mad._request import Request, Route
 from ibpy.mad._router import Router
 from ibpy.mad._transports.base import Transport
@@ -22,7 +21,6 @@ TICK = 0.025
 """Nothing can wake a thread that waits on ibsim, so this is how late a new timer may fire."""
 
 _log = logging.getLogger("ibpy.mad")
-_running: weakref.WeakSet[Driver] = weakref.WeakSet()
 
 
 class Driver:
@@ -42,12 +40,13 @@ class Driver:
         self.inherited = False
         """This process is a forked child, in which the thread does not exist."""
         self.after_callbacks: list[Callable[[], object]] = []
-        """Run on every turn, for whoever would rather handle its answers as a batch."""
-        _running.add(self)
-        self.thread = threading.Thread(
-            target=self._run, name=f"ibpy-mad-{transport.name}", daemon=True
-        )
-        self.thread.start()
+        """Run after each round of receiving, for those who handle their answers as a batch."""
+        on_fork(self._disown)
+        try:
+            self.thread = start_thread(f"mad-{transport.name}", self._run)
+        except Error:
+            transport.close()
+            raise
 
     def require_usable(self) -> None:
         if self._failure:
@@ -131,6 +130,10 @@ class Driver:
         if threading.current_thread() is not self.thread:
             self.thread.join()
 
+    def _disown(self) -> None:
+        self.inherited = True
+        self._failure = f"MAD port {self.transport.name} belongs to the parent process"
+
     def _require_open(self, route: Route) -> None:
         if route not in self._routes:
             raise ClosedError(f"this agent of MAD port {self.transport.name} is closed")
@@ -153,7 +156,7 @@ class Driver:
     def _run(self) -> None:
         try:
             while not self._failure:
-                self._turn()
+                self._run_once()
         except OSError as error:
             self._failure = error.strerror
         finally:
@@ -164,7 +167,7 @@ class Driver:
                 self.transport.close()
             self._run_callbacks()
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         router, timers = self.router, self._timers
         with self._lock:
             deadline = min(router.deadline, timers[0][0]) if timers else router.deadline
@@ -190,12 +193,3 @@ class Driver:
                 callback(*arguments)
             except Exception:
                 _log.exception("a callback on MAD port %s failed", self.transport.name)
-
-
-def _disown_all() -> None:
-    for driver in _running:
-        driver.inherited = True
-        driver._failure = f"MAD port {driver.transport.name} belongs to the parent process"
-
-
-os.register_at_fork(after_in_child=_disown_all)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Literal, Self
 
 from ibpy._errors import ClosedError, InvalidArgument
 from ibpy._text import in_range, quoted
-from ibpy.mad import _smp
 from ibpy.mad._agent import Agent
 from ibpy.mad._driver import Driver
 from ibpy.mad._errors import Drop
@@ -16,7 +14,6 @@ from ibpy.mad._request import Handler, Route
 from ibpy.mad._rmpp import RmppLimits
 from ibpy.mad._transports.base import PortStatus, Registration
 from ibpy.mad._wire import OUI_CLASSES, RESPONSE_METHODS, RMPP_DATA_OFFSET
-from ibpy.verbs import Gid
 
 
 class MadPort:
@@ -89,16 +86,7 @@ class MadPort:
     def status(self) -> PortStatus:
         """The port's LID, subnet manager and P_Keys, as they are now."""
         self._require_open()
-        status = self._driver.transport.status()
-        if not self._driver.transport.is_simulated:
-            return status
-        with self.agent(*_smp.DIRECTED_ROUTE) as agent:
-            info, pkeys = _smp.port_info(agent, _smp.LOCAL), _smp.pkeys(agent, _smp.LOCAL)
-        return dataclasses.replace(
-            status, gid=Gid.from_guid(status.gid.guid, info.gid_prefix or status.gid.prefix),
-            state=info.state, lid=info.lid, lmc=info.lmc, sm_lid=info.sm_lid, sm_sl=info.sm_sl,
-            pkeys=pkeys,
-        )  # fmt: skip
+        return self._driver.transport.status(self.agent)
 
     def dropped(self) -> dict[Drop, int]:
         """How many received MADs went to nobody, by reason, on this port in this process."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import errno
 import os
@@ -10,15 +9,15 @@ import threading
 
 from ibpy import verbs
 from ibpy._errors import ClosedError, InvalidArgument, NoDevice, VerbsError
+from ibpy._runtime import PerProcess, at_exit
 from ibpy._text import quoted
 from ibpy.mad._driver import Driver
 from ibpy.mad._port import MadPort
+from ibpy.mad._transports import ibsim, umad
 from ibpy.mad._transports.base import PortStatus
-from ibpy.mad._transports.ibsim import SIMULATED_DEVICE
-from ibpy.mad._transports.umad import UmadTransport, list_ports
 
-_drivers: dict[str, Driver] = {}
-_lock = threading.Lock()
+_drivers = PerProcess(dict[str, Driver])
+_lock = PerProcess(threading.Lock)
 
 
 def open(device: str | verbs.Device | verbs.Port | None = None) -> MadPort:
@@ -30,13 +29,22 @@ def open(device: str | verbs.Device | verbs.Port | None = None) -> MadPort:
         NoDevice: there is no such port.
         VerbsError: its umad device may not be opened; the message gives the udev rule.
     """
-    name = find(device).name
-    with _lock:
-        if name in _drivers:
+    name, drivers = find(device).name, _drivers.value
+    with _lock.value:
+        if name in drivers:
             with contextlib.suppress(ClosedError):
-                return MadPort(_drivers[name])
-        _drivers[name] = Driver(UmadTransport(name))
-        return MadPort(_drivers[name])
+                return MadPort(drivers[name])
+        transport = ibsim.IbsimTransport if _is_simulated(name) else umad.UmadTransport
+        drivers[name] = Driver(transport(name))
+        return MadPort(drivers[name])
+
+
+def list_ports() -> list[PortStatus]:
+    return ibsim.simulator.ports() or umad.list_ports()
+
+
+def _is_simulated(port: str) -> bool:
+    return port.startswith(f"{ibsim.DEVICE}:")
 
 
 def device_name(device: str | verbs.Device | verbs.Port | None) -> str | None:
@@ -53,7 +61,7 @@ def device_name(device: str | verbs.Device | verbs.Port | None) -> str | None:
 def find(device: str | verbs.Device | verbs.Port | None) -> PortStatus:
     name = device_name(device)
     ports = list_ports()
-    simulated = bool(ports) and ports[0].name.startswith(f"{SIMULATED_DEVICE}:")
+    simulated = bool(ports) and _is_simulated(ports[0].name)
     if name is None or (simulated and device is None):
         matches = ports
     else:
@@ -91,13 +99,8 @@ def check_access() -> list[tuple[str, str | None]]:
     return findings
 
 
-@atexit.register
+@at_exit
 def _stop_threads() -> None:
     """ibsim frees its port at exit, under any thread that still waits on it."""
-    for driver in _drivers.values():
+    for driver in _drivers.value.values():
         driver.close()
-
-
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)

@@ -7,11 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ibpy._errors import InvalidArgument
+from ibpy._text import quoted
 from ibpy.mad._rmpp import RmppLimits
 from ibpy.mad._transports.base import Registration
 from ibpy.mad._wire import Address, Mad
 
 Handler = Callable[[Mad, Address], object]
+
+MAX_TIMEOUT = 3600.0
+
+
+def checked_timeout(timeout: float) -> float:
+    if not 0 < timeout <= MAX_TIMEOUT:
+        raise InvalidArgument(
+            f"timeout must be above 0 and at most {MAX_TIMEOUT:g} seconds, not {quoted(timeout)}"
+        )
+    return timeout
 
 
 @dataclass(eq=False, slots=True)

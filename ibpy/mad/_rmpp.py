@@ -22,10 +22,10 @@ DATA, ACK, STOP, ABORT = 1, 2, 3, 4
 ACTIVE, FIRST, LAST = 1, 2, 4
 
 WINDOW = 64
-FIRST_WAIT, LONGEST_WAIT = 0.1, 2.0
+FIRST_WAIT, MAX_WAIT = 0.1, 2.0
 """Seconds that a sender waits for progress; the wait doubles with each resend."""
 RESENDS = 8
-LONGEST_SILENCE = 15.0
+MAX_SILENCE = 15.0
 """A receiver gives up after this many seconds without a segment: the sender has, by then."""
 
 _RMPP_HEADER = struct.Struct(">BBBBII")
@@ -101,7 +101,7 @@ def with_header(
     return message[: HEADER.size] + header + message[PAYLOAD_START:]
 
 
-def flipped(packet: bytes) -> bytes:
+def reversed_headers(packet: bytes) -> bytes:
     """A packet's headers as the other end of its transfer sends them."""
     return packet[:3] + bytes([packet[3] ^ RESPONSE]) + packet[4 : RMPP_DATA_OFFSET[packet[1]]]
 
@@ -182,7 +182,7 @@ class Sender(_End):
         return self._fill_window(now)
 
     def _fill_window(self, now: float) -> list[bytes]:
-        wait = min(FIRST_WAIT * 2**self._resends, LONGEST_WAIT)
+        wait = min(FIRST_WAIT * 2**self._resends, MAX_WAIT)
         self.deadline = min(now + wait, self._give_up_at)
         first, self._sent = self._sent + 1, min(self._window_end, self._count)
         return [self._segment(number) for number in range(first, self._sent + 1)]
@@ -200,7 +200,7 @@ class Sender(_End):
 
 class Receiver(_End):
     def __init__(self, first: bytes, now: float, limits: RmppLimits) -> None:
-        super().__init__(flipped(first), now, limits)
+        super().__init__(reversed_headers(first), now, limits)
         self._offset = len(self.headers)
         self._limit = limits.size
         self._message = bytearray(first[: self._offset])
@@ -229,7 +229,7 @@ class Receiver(_End):
             return []
         if header.segment <= self._received:
             return [self._ack()]
-        self.deadline = min(now + LONGEST_SILENCE, self._give_up_at)
+        self.deadline = min(now + MAX_SILENCE, self._give_up_at)
         self._early[header.segment] = packet
         return self._append_in_order()
 

@@ -56,7 +56,7 @@ class Transfers:
         done: Callable[[TransferError | None, float], None],
     ) -> None:
         sender = Sender(message, now, self._limits)
-        key = _key(_rmpp.flipped(sender.headers), to)
+        key = _key(_rmpp.reversed_headers(sender.headers), to)
         if key in self._sending:
             raise QueueFull(f"a message with this transaction ID is still on its way to {to}")
         if len(self._sending) >= self._limits.transfers:
@@ -100,7 +100,9 @@ class Transfers:
             return Drop.NO_REQUEST
         if len(self._receiving) >= self._limits.transfers:
             status = _rmpp.Status.OUT_OF_RESOURCES
-            self._emit(_rmpp.control(_rmpp.flipped(packet), _rmpp.STOP, status=status), source)
+            self._emit(
+                _rmpp.control(_rmpp.reversed_headers(packet), _rmpp.STOP, status=status), source
+            )
             return Drop.OVER_LIMIT
         key, receiver = _key(packet, source), Receiver(packet, now, self._limits)
         self._receiving[key] = _Receiving(receiver, source, done)

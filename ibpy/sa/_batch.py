@@ -9,8 +9,8 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from ibpy._errors import Error, InvalidArgument, Timeout
+from ibpy._runtime.futures import Sink, settle
 from ibpy._text import quoted
-from ibpy.mad._internal import Sink, settle
 from ibpy.sa._destination import DestinationLike
 from ibpy.sa._path_query import PathOptions
 from ibpy.verbs import Path
@@ -27,27 +27,27 @@ def look_up_all(
         raise InvalidArgument(f"paths takes a list of destinations, not {quoted(wanted)}")
     batch = _Batch(list(wanted), start, deadline, at_once)
     for _ in range(at_once):
-        _Lane(batch).advance()
+        _Slot(batch).advance()
     return batch.future
 
 
 class _Batch:
-    def __init__(self, wanted: list[Wanted], start: _Start, deadline: float, lanes: int) -> None:
+    def __init__(self, wanted: list[Wanted], start: _Start, deadline: float, slots: int) -> None:
         self.future: Future[list[Path | Error]] = Future()
         self.results: list[Any] = [None] * len(wanted)
         self.remaining = enumerate(wanted)
         self.start = start
         self.deadline = deadline
         self.over = False
-        self._running = itertools.count(lanes - 1, -1)
+        self._running = itertools.count(slots - 1, -1)
         self.future.add_done_callback(lambda _: setattr(self, "over", True))
 
-    def lane_ended(self) -> None:
+    def slot_ended(self) -> None:
         if not next(self._running):
             settle(self.future, self.results)
 
 
-class _Lane:
+class _Slot:
     """Takes one item after another. It is the sink of the look-up that it is waiting for."""
 
     def __init__(self, batch: _Batch) -> None:
@@ -68,7 +68,7 @@ class _Lane:
                 batch.results[self._index] = error
             except (TypeError, ValueError, AttributeError) as error:  # not an item at all
                 settle(batch.future, error)
-        batch.lane_ended()
+        batch.slot_ended()
 
     def cancelled(self) -> bool:
         return self._batch.over

@@ -13,13 +13,14 @@ from typing import Any, Self, TypeVar, Unpack
 
 from ibpy import mad, verbs
 from ibpy._errors import ClosedError, Error, InvalidArgument, NoDevice, VerbsError
+from ibpy._runtime import Outcome, checkpoint, on_fork
+from ibpy._runtime.futures import Sink, Steps, drive, wait, wait_async
 from ibpy._text import in_range, quoted
 from ibpy.mad import MadPort, Method
-from ibpy.mad._internal import Sink, Steps, checked_timeout, drive, find, wait, wait_async
+from ibpy.mad._internal import checked_timeout, find
 from ibpy.sa import _messages
 from ibpy.sa._batch import Wanted, look_up_all
-from ibpy.sa._cache import PathCache
-from ibpy.sa._destination import DestinationLike, parse_destination
+from ibpy.sa._destination import Destination, DestinationLike, parse_destination
 from ibpy.sa._groups import Group, Join, JoinState
 from ibpy.sa._layout import Record
 from ibpy.sa._path_query import PathOptions, PathQuery
@@ -29,7 +30,7 @@ from ibpy.sa._routes import Routes
 from ibpy.sa._scheduler import DEFAULT_CAP
 from ibpy.sa._subnet import Subnet
 from ibpy.verbs import Path
-from ibpy.verbs._internal import GidLike
+from ibpy.verbs._internal import GidLike, Key, PathCache
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -72,6 +73,7 @@ class SAClient:
         self._callbacks: list[Callable[[], object]] = []
         self._lock = threading.RLock()
         self._source = self._open(device)
+        on_fork(self._after_fork)
         if isinstance(self._source, Subnet):
             # Held from missing the cache to asking, so that an answer cannot slip in between.
             self._lock = self._source.session.lock
@@ -97,20 +99,25 @@ class SAClient:
 
         Raises:
             NoPath: the destination is unknown, or no path to it meets the query.
-            Timeout: the SA did not answer, or stayed busy.
+            Timeout: the SA did not answer or stayed busy; at once if the port knows no SM.
             StateError: the port is not active.
         """
-        return self._cache.get((dest, *options, *options.values())) or self._wait(
-            partial(self.submit_path, dest, timeout=timeout, **options)
-        )
+        if path := self._cache.get((dest, *options, *options.values())):
+            return path
+        self._require_other_thread()
+        outcome: Outcome[Path] = Outcome()
+        return self._start_path(self._deadline(timeout), dest, options, outcome) or outcome.wait()
 
     async def path_async(
         self, dest: DestinationLike, *, timeout: float | None = None, **options: Unpack[PathOptions]
     ) -> Path:
         """`path` for asyncio."""
-        return self._cache.get((dest, *options, *options.values())) or await wait_async(
-            self.submit_path(dest, timeout=timeout, **options)
-        )
+        outcome: Outcome[Path] = Outcome()
+        path = self._cached_path(dest, options)
+        path = path or self._start_path(self._deadline(timeout), dest, options, outcome)
+        if path or outcome.done():
+            await checkpoint()
+        return path or await outcome.wait_async()
 
     def submit_path(
         self, dest: DestinationLike, *, timeout: float | None = None, **options: Unpack[PathOptions]
@@ -146,8 +153,9 @@ class SAClient:
 
     def invalidate(self, dest: DestinationLike | None = None) -> None:
         """Forgets the cached paths to one destination, or all of them."""
+        is_gone = None if dest is None else partial(_leads_to, parse_destination(dest))
         with self._lock:
-            self._cache = self._cache.without(None if dest is None else parse_destination(dest))
+            self._cache = self._cache.without(is_gone)
 
     def on_change(self, callback: Callable[[], object]) -> None:
         """Calls `callback()` whenever the port, its SM or a joined group has changed.
@@ -328,10 +336,16 @@ class SAClient:
             raise self._source.needs_sa(what)
         return self._source
 
-    def _wait(self, submit: Callable[[], Future[T]]) -> T:
+    def _require_other_thread(self) -> None:
         if isinstance(self._source, Subnet):
             self._source.session.require_other_thread()
+
+    def _wait(self, submit: Callable[[], Future[T]]) -> T:
+        self._require_other_thread()
         return wait(submit())
+
+    def _cached_path(self, dest: DestinationLike, options: Mapping[str, Any]) -> Path | None:
+        return self._cache.get((dest, *options, *options.values()))
 
     def _start_path(
         self, deadline: float, dest: DestinationLike, options: Mapping[str, Any], sink: Sink
@@ -368,19 +382,26 @@ class SAClient:
             return _messages.one(reply, record, what)
 
         def steps() -> Steps[object]:
-            yield from session.ready()
+            yield from session.ready(deadline)
             return (yield session.submit(message, decode, deadline, self))
 
         return drive(steps())
 
-    def _forked(self) -> None:
+    def _after_fork(self) -> None:
         """So that a cached path is refused like any other."""
         self._cache = PathCache(0)
 
-    def _subnet_changed(self) -> None:
-        self.invalidate()
+    def _run_callbacks(self) -> None:
         for callback in self._callbacks.copy():
             try:
                 callback()
             except Exception:
                 _log.exception("an on_change callback failed")
+
+
+def _leads_to(destination: Destination, key: Key, path: Path) -> bool:
+    if destination.name:
+        return parse_destination(key[0]) == destination
+    if destination.gid:
+        return destination.gid == path.dgid
+    return destination.guid == path.dgid.guid if destination.guid else destination.lid == path.dlid

@@ -16,7 +16,7 @@ from ibpy.verbs._internal import GidLike, format_guid, parse_guid
 DestinationLike: TypeAlias = GidLike | int
 
 _LAST_UNICAST_LID = 0xBFFF
-_LONGEST_NAME = 64
+_MAX_NAME = 64
 _LID = re.compile(r"lid[ :=]\s*(\S+)|(-?\d{1,15}|0x[0-9a-f]{1,4})", re.ASCII | re.IGNORECASE)
 # Eight pairs of digits are also an IPv6 address, but one that no port has.
 _GUID = re.compile(
@@ -58,7 +58,7 @@ def parse_destination(value: DestinationLike) -> Destination:
 @functools.lru_cache(maxsize=4096)
 def _parse_text(value: str) -> Destination:
     text = value.strip()
-    if not 0 < len(text.encode(errors="replace")) <= _LONGEST_NAME or "\0" in text:
+    if not 0 < len(text.encode(errors="replace")) <= _MAX_NAME or "\0" in text:
         raise InvalidArgument(f"{quoted(value)} is not a GID, a GUID, a LID or a node name")
     if match := _LID.fullmatch(text):
         return Destination(lid=parse_int("a LID", match[1] or match[2], 1, _LAST_UNICAST_LID))

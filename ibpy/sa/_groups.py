@@ -17,9 +17,9 @@ from enum import IntEnum
 from typing import Protocol, TypeVar
 
 from ibpy._errors import ClosedError, Error, InvalidArgument, Timeout
+from ibpy._runtime.futures import Steps, drive_into, settle, settled
 from ibpy._text import quoted
 from ibpy.mad import Method
-from ibpy.mad._internal import Steps, drive_into, settle, settled
 from ibpy.sa import _messages
 from ibpy.sa._errors import INVALID_REQUEST, SAError
 from ibpy.sa._paths import not_a_member, partition
@@ -158,15 +158,15 @@ class Memberships:
         self._renew_later(RENEWAL_INTERVAL, self._renew_regularly)
 
     def join(self, join: Join, deadline: float, holder: Holder) -> Future[Group]:
-        return self._in_turn(join.mgid, self._join(join, deadline, holder), deadline)
+        return self._serialised(join.mgid, self._join(join, deadline, holder), deadline)
 
     def leave(self, group: Group, notify: bool, deadline: float, holder: Holder) -> Future[None]:
-        return self._in_turn(group.mgid, self._leave(group, notify, deadline, holder), deadline)
+        return self._serialised(group.mgid, self._leave(group, notify, deadline, holder), deadline)
 
     def forget(self, holder: Holder) -> None:
         with self._lock:
             for key in list(self._held):
-                self._let_go(key, holder)
+                self._release(key, holder)
 
     def renew(self) -> None:
         with self._lock:
@@ -174,7 +174,7 @@ class Memberships:
         for membership in memberships:
             self._renew(membership, pause=1.0)
 
-    def _in_turn(self, mgid: Gid, steps: Steps[T], deadline: float = math.inf) -> Future[T]:
+    def _serialised(self, mgid: Gid, steps: Steps[T], deadline: float = math.inf) -> Future[T]:
         """One group's operations run in order, or a retried leave could undo a later join."""
         finished: Future[None] = Future()
         with self._lock:
@@ -202,7 +202,9 @@ class Memberships:
         return result
 
     def _send_join(self, join: Join, deadline: float, holder: Holder | None) -> Steps[Group]:
-        status = yield from self._session.ready(lambda status: bool(partition(status, join.pkey)))
+        status = yield from self._session.ready(
+            deadline, lambda status: bool(partition(status, join.pkey))
+        )
         if not (pkey := partition(status, join.pkey)):
             raise SAError(f"cannot join group {join.mgid}: {not_a_member(status, join.pkey)}")
         components = join.components(status.gid, pkey | FULL_MEMBER)
@@ -224,9 +226,9 @@ class Memberships:
 
     def _leave(self, group: Group, notify: bool, deadline: float, holder: Holder) -> Steps[None]:
         with self._lock:
-            was_last = self._let_go((group.mgid, group.state), holder)
+            was_last = self._release((group.mgid, group.state), holder)
         if was_last and notify:
-            status = yield from self._session.ready()
+            status = yield from self._session.ready(deadline)
             components = {"mgid": group.mgid, "port_gid": status.gid, "join_state": group.state}
             message = _messages.request(Method.DELETE, MCMemberRecord, components)
 
@@ -237,7 +239,7 @@ class Memberships:
 
             yield self._session.submit(message, decode, deadline, holder)
 
-    def _let_go(self, key: tuple[Gid, JoinState], holder: Holder) -> bool:
+    def _release(self, key: tuple[Gid, JoinState], holder: Holder) -> bool:
         """True if this was the last holder."""
         if key in self._held:
             self._held[key].holders.discard(holder)
@@ -255,7 +257,7 @@ class Memberships:
             self._renew_later(RENEWAL_INTERVAL, self._renew_regularly)
 
     def _renew(self, membership: _Membership, pause: float) -> None:
-        self._in_turn(membership.join.mgid, self._renewal(membership, pause))
+        self._serialised(membership.join.mgid, self._renewal(membership, pause))
 
     def _renewal(self, membership: _Membership, pause: float) -> Steps[None]:
         if not membership.holders:

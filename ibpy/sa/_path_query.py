@@ -1,4 +1,4 @@
-"""A caller's wishes as the components of a PathRecord, and the SA's record as a `Path`."""
+"""A caller's options as the components of a PathRecord, and the SA's record as a `Path`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, cast
 
 from ibpy._errors import InvalidArgument
+from ibpy._rdmacm import PortSpace
 from ibpy._text import in_range, parse_int, quoted
 from ibpy.mad import Method
 from ibpy.mad._internal import MAD_SIZE
@@ -28,8 +29,8 @@ from ibpy.verbs._internal import (
     parse_pkey,
 )
 
-_PORT_SPACES = {"tcp": 0x0106, "udp": 0x0111}
-_LARGEST = {"service_id": 2**64 - 1, "qos_class": 0xFFF, "traffic_class": 0xFF, "sl": 0xF}
+_PORT_SPACES = {"tcp": PortSpace.TCP, "udp": PortSpace.UDP}
+_MAX_VALUES = {"service_id": 2**64 - 1, "qos_class": 0xFFF, "traffic_class": 0xFF, "sl": 0xF}
 _SELECTABLE: dict[str, tuple[str, Mapping[int, float]]] = {
     "mtu": ("mtu", MTU_BY_CODE),
     "rate_gbps": ("rate", GBPS_BY_CODE),
@@ -79,7 +80,7 @@ class PathQuery:
                 raise TypeError(f"a path has no option {quoted(name)}; there are {choices}")
             if value is None:
                 continue
-            if largest := _LARGEST.get(name):
+            if largest := _MAX_VALUES.get(name):
                 is_fit = type(value) is int and 0 <= value <= largest
                 components[name] = value if is_fit else _number(name, value, largest)
             elif name in _SELECTABLE:
@@ -97,17 +98,17 @@ class PathQuery:
         return message.to_bytes(_END) + _PADDING
 
     def __str__(self) -> str:
-        wishes = [
+        parts = [
             f"{name} {value:#x}" if name in ("pkey", "service_id") else f"{name} {value}"
             for name, value in self.components.items()
-            if name in _LARGEST or name in ("pkey", "sgid")
+            if name in _MAX_VALUES or name in ("pkey", "sgid")
         ]
-        wishes += [
+        parts += [
             f"the {field.replace('_', ' ')} asked for"
             for field, _ in _SELECTABLE.values()
             if field in self.components
         ]
-        return f"{self.destination} with {', '.join(wishes)}" if wishes else str(self.destination)
+        return f"{self.destination} with {', '.join(parts)}" if parts else str(self.destination)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -126,7 +127,7 @@ def service_id(port: int, protocol: Literal["tcp", "udp"] = "tcp") -> int:
     """The service ID under which rdma_cm asks for a path to this port number."""
     if protocol not in _PORT_SPACES:
         raise InvalidArgument(f'protocol must be "tcp" or "udp", not {quoted(protocol)}')
-    return _PORT_SPACES[protocol] << 16 | in_range("port", port, 0, 0xFFFF)
+    return _PORT_SPACES[protocol].service_id(in_range("port", port, 0, 0xFFFF))
 
 
 def _number(name: str, value: Any, largest: int) -> int:
@@ -136,10 +137,10 @@ def _number(name: str, value: Any, largest: int) -> int:
     return parse_int(name, value, 0, largest)
 
 
-def _selection(name: str, wish: object) -> dict[str, int]:
+def _selection(name: str, wanted: object) -> dict[str, int]:
     """Reads 2048, ">1024", "<=2048" or "best". The SA compares only strictly."""
     field, values = _SELECTABLE[name]
-    text = str(wish).strip().lower()
+    text = str(wanted).strip().lower()
     codes = sorted(values, key=values.__getitem__)
     if text == "best":
         return {f"{field}_selector": BEST, field: codes[0]}
@@ -151,7 +152,7 @@ def _selection(name: str, wish: object) -> dict[str, int]:
         )
         raise InvalidArgument(
             f'{name} must be "best", or one of {known} after an optional <, <=, >= or >, '
-            f"not {quoted(wish)}"
+            f"not {quoted(wanted)}"
         )
     comparison = match[1]
     rank += {">=": -1, "<=": 1}.get(comparison, 0)
@@ -167,7 +168,7 @@ _RECORD = struct.Struct(f">{_messages.DATA}x8x16s16sHHIBxHHBBB")
 _shared_gid = functools.lru_cache(maxsize=4096)(functools.partial(bytes.__new__, Gid))
 
 
-class _DraftPath:
+class _MutablePath:
     """Has the layout of a Path, and is not frozen yet."""
 
     __slots__ = Path.__slots__
@@ -182,7 +183,7 @@ def decode_path(reply: bytes, sl_source: SLSource) -> Path:
         raise SAError(
             f"the SA gave an unusable path: MTU code {mtu & 0x3F}, P_Key {pkey:#06x}, LID {dlid}"
         )
-    path: Any = _DraftPath()
+    path: Any = _MutablePath()
     path.dgid = _shared_gid(dgid)
     path.sgid = _shared_gid(sgid)
     path.dlid = dlid

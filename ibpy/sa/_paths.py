@@ -6,18 +6,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
+from ibpy._runtime.futures import Sink, Steps, drive_into
 from ibpy._text import quoted
 from ibpy.mad import Method, PortStatus
-from ibpy.mad._internal import Sink, Steps, drive_into
 from ibpy.sa import _messages
-from ibpy.sa._cache import Key, PathCache
 from ibpy.sa._errors import INVALID_GID, NO_RECORDS, NoPath, SAError, TruncatedTable
 from ibpy.sa._path_query import PathQuery, decode_path
 from ibpy.sa._records import NodeRecord
 from ibpy.sa._scheduler import Waiter
-from ibpy.sa._session import Session, pkey_index
+from ibpy.sa._session import Session, is_usable, pkey_index
 from ibpy.verbs import Gid, Path
-from ibpy.verbs._internal import FULL_MEMBER, format_guid
+from ibpy.verbs._internal import FULL_MEMBER, Key, PathCache, format_guid
 
 _CHANNEL_ADAPTER = 1
 _CUT_HINT = "; it cannot list them all, so give a description in full"
@@ -55,14 +54,16 @@ class PathLookup:
     def start(self, sink: Sink) -> None:
         status, destination = self.session.watcher.status, self.query.destination
         to = destination.gid or destination.lid
-        if to and status.state == "ACTIVE" and (pkey := self._pkey(status)):
+        if to and is_usable(status) and (pkey := self._pkey(status)):
             self._ask(status, pkey, to, sink)
         else:
             self.session.driver.require_usable()
             drive_into(sink, self._steps())
 
     def _steps(self) -> Steps[Path]:
-        status = yield from self.session.ready(lambda status: bool(self._pkey(status)))
+        status = yield from self.session.ready(
+            self.deadline, lambda status: bool(self._pkey(status))
+        )
         if not (pkey := self._pkey(status)):
             raise NoPath(not_a_member(status, self.query.components.get("pkey")))
 

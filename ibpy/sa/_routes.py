@@ -5,21 +5,20 @@ from __future__ import annotations
 import dataclasses
 import errno
 import socket
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from ibpy import _rdmacm, verbs
-from ibpy._errors import ClosedError, NotSupported, VerbsError
-from ibpy._rdmacm import resolve_route
-from ibpy.mad._internal import Sink, settle
+from ibpy._errors import NotSupported, Timeout, VerbsError
+from ibpy._runtime import Workers, run_blocking, workers
+from ibpy._runtime.futures import Sink, settle
 from ibpy.sa._destination import Destination
 from ibpy.sa._errors import NoPath
 from ibpy.sa._path_query import PathQuery
 from ibpy.verbs import Gid, Path
-from ibpy.verbs._internal import DEFAULT_PKEY
+from ibpy.verbs._internal import DEFAULT_PKEY, PathRequest
 
-_THREADS = 8
+_lookups = Workers("paths", limit=32)
 
 
 class Routes:
@@ -36,8 +35,7 @@ class Routes:
         self.name = f"{self._port.device.name}:{self._port.number}"
         self._is_infiniband = self._port.query().link_layer is verbs.LinkLayer.INFINIBAND
         self.why_no_sa = umad_error
-        self._has_rdma_cm = _has_rdma_cm(self._port.device.name)
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ibpy-route")
+        self._has_rdma_cm = _rdmacm.is_available(self._port.device.name)
         if not self._is_infiniband:
             self.why_no_sa = NotSupported(
                 errno.EOPNOTSUPP, f"{self.name} is an Ethernet port, and only InfiniBand has an SA"
@@ -52,53 +50,53 @@ class Routes:
         def find() -> None:
             try:
                 if not sink.cancelled():
-                    remember(path := self._find(query, deadline))
+                    remember(path := run_blocking(self._find(query, deadline)))
                     settle(sink, path)
             except Exception as error:
                 settle(sink, error)
 
-        try:
-            self._threads.submit(find)
-        except RuntimeError:
-            raise ClosedError("the SA client was closed") from None
+        _lookups.submit(find)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
         if self._own_device:
             self._own_device.close()
 
-    def _find(self, query: PathQuery, deadline: float) -> Path:
-        wishes = query.components
-        if wishes.keys() & {"mtu", "rate", "packet_lifetime"}:
+    async def _find(self, query: PathQuery, deadline: float) -> Path:
+        port, wanted = self._port, query.components
+        if wanted.keys() & {"mtu", "rate", "packet_lifetime"}:
             raise self.needs_sa("choosing a path by MTU, rate or lifetime")
-        self._port.require_active()
-        pkeys = self._port.pkeys() or [DEFAULT_PKEY]
-        pkey = pkeys[self._port.pkey_index(wishes["pkey"]) if "pkey" in wishes else 0]
-        dgid = self._gid_of(query.destination)
-        # rdma_cm has one value for both: the IP type of service.
-        traffic_class = wishes.get("traffic_class", wishes.get("qos_class", 0))
-        if not self._has_rdma_cm:
-            sgid = self._port.select_gid(address=wishes.get("sgid"), peer=dgid).gid
-            mtu = self._port.query().active_mtu
-            path = Path(dgid=dgid, sgid=sgid, mtu=mtu, pkey=pkey, traffic_class=traffic_class)
-        else:
+        port.require_active()
+        pkeys = port.pkeys() or [DEFAULT_PKEY]
+        dgid = await self._gid_of(query.destination, deadline)
+        request = PathRequest(
+            port,
+            self._source_for(dgid, wanted.get("sgid")),
+            dgid,
+            pkey=pkeys[port.pkey_index(wanted["pkey"]) if "pkey" in wanted else 0],
+            # rdma_cm has one value for both: the IP type of service.
+            traffic_class=wanted.get("traffic_class", wanted.get("qos_class", 0)),
+            service_id=wanted.get("service_id"),
+        )
+        path = request.default_path()
+        if self._has_rdma_cm:
             try:
-                path = resolve_route(
-                    self._port, dgid, source=wishes.get("sgid"), traffic_class=traffic_class,
-                    service_id=wishes.get("service_id", 0), pkey=pkey,
-                    timeout=max(deadline - time.monotonic(), 0),
-                )  # fmt: skip
+                path = await _rdmacm.resolve_route(request, deadline)
             except _rdmacm.NoRoute as error:
                 raise NoPath(str(error.strerror)) from None
-        if "sl" in wishes:
-            return dataclasses.replace(path, sl=wishes["sl"], sl_source="override")
+        if "sl" in wanted:
+            return dataclasses.replace(path, sl=wanted["sl"], sl_source="override")
         return path
 
     def needs_sa(self, what: str) -> VerbsError:
         why = self.why_no_sa
         return type(why)(why.errno, f"{what} needs the SA: {why.strerror}")
 
-    def _gid_of(self, destination: Destination) -> Gid:
+    def _source_for(self, dgid: Gid, wanted: Gid | None) -> Gid:
+        if self._port.device.transport is verbs.Transport.IWARP:  # its GID is no IP address
+            return wanted or Gid(bytes(16))
+        return self._port.select_gid(address=wanted, peer=dgid).gid
+
+    async def _gid_of(self, destination: Destination, deadline: float) -> Gid:
         if destination.gid:
             return destination.gid
         if destination.guid and self._is_infiniband:
@@ -106,15 +104,10 @@ class Routes:
         if not destination.name or self._is_infiniband:
             raise self.needs_sa(f"finding {destination}")
         try:
-            addresses = socket.getaddrinfo(destination.name, None, type=socket.SOCK_STREAM)
+            look_up = partial(socket.getaddrinfo, destination.name, None, type=socket.SOCK_STREAM)
+            addresses = await workers.call(look_up, deadline=deadline)
+        except Timeout:
+            raise Timeout(f"time is up: no name server has answered for {destination}") from None
         except (OSError, UnicodeError) as error:
             raise NoPath(f"host {destination} has no address: {error}") from None
         return Gid(str(min(addresses)[4][0]))  # IPv4 first
-
-
-def _has_rdma_cm(device: str) -> bool:
-    try:
-        _rdmacm.require(device)
-    except _rdmacm.Unavailable:
-        return False
-    return True

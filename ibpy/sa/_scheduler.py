@@ -1,8 +1,8 @@
 """Decides when each SA query is sent, and sent again. It takes replies and the time, and no more.
 
 Identical queries are one query with several waiters. At most `cap` are active, and the others wait
-their turn. An active one is either on the wire or resting before its next attempt. Each waiter has
-a deadline of its own, and a query is tried for as long as somebody waits for it.
+their turn. An active one is either on the wire or backing off before its next attempt. Each waiter
+has a deadline of its own, and a query is tried for as long as somebody waits for it.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ibpy._errors import QueueFull
+from ibpy._runtime.futures import Sink
 from ibpy.mad import Method
-from ibpy.mad._internal import Sink
 from ibpy.sa._errors import BUSY
 
 DEFAULT_CAP = 128
 MAX_QUERIES = 100_000
 
-SHORTEST_WAIT, LONGEST_WAIT = 0.05, 1.0
+MIN_WAIT, MAX_WAIT = 0.05, 1.0
 """Seconds. An attempt waits four usual round trips, and half as long again with each retry."""
 TABLE_WAIT = 1.0
 """More for a table where the kernel does RMPP, and so shows nothing until it is whole."""
-SHORTEST_REST, LONGEST_REST = 0.02, 1.0
+MIN_BACKOFF, MAX_BACKOFF = 0.02, 1.0
 """Seconds between a BUSY, or a send that failed, and the next attempt. It doubles each time."""
 _SWEEP_GAP = 0.02
 _GET_TABLE = int(Method.GET_TABLE)
@@ -49,8 +49,8 @@ class Query:
     waiters: list[Waiter]
     is_table: bool
     attempts: int = 0
-    rests: int = 0
-    trouble: str = "did not answer"
+    backoffs: int = 0
+    cause: str = "did not answer"
     outdated: bool = False
     """The subnet has changed since the attempt that is on the wire was sent."""
 
@@ -65,11 +65,11 @@ class Scheduler:
         """`expire` has nothing to do before this time."""
         self._jitter = jitter or random.Random()
         self._tids = itertools.count(1)
-        self._round_trip = SHORTEST_WAIT / 2
+        self._round_trip = MIN_WAIT / 2
         self._queries: dict[bytes, Query] = {}
         self._waiting: deque[Query] = deque()
         self._on_wire: set[Query] = set()
-        self._resting: dict[Query, float] = {}
+        self._backing_off: dict[Query, float] = {}
 
     def submit(self, message: bytes, waiter: Waiter) -> None:
         if query := self._queries.get(message):
@@ -86,9 +86,9 @@ class Scheduler:
 
     def take(self) -> list[tuple[Query, float]]:
         """The queries to send now, each with how long to wait for its reply."""
-        turns = []
-        room = self.cap - len(self._on_wire) - len(self._resting)
-        usual = min(max(4 * self._round_trip, SHORTEST_WAIT), LONGEST_WAIT)
+        attempts = []
+        room = self.cap - len(self._on_wire) - len(self._backing_off)
+        usual = min(max(4 * self._round_trip, MIN_WAIT), MAX_WAIT)
         while room > 0 and self._waiting:
             query = self._waiting.popleft()
             while query.waiters and query.waiters[-1].sink.cancelled():
@@ -102,8 +102,8 @@ class Scheduler:
             query.attempts += 1
             room -= 1
             self._on_wire.add(query)
-            turns.append((query, wait * (0.75 + self._jitter.random() / 2)))
-        return turns
+            attempts.append((query, wait * (0.75 + self._jitter.random() / 2)))
+        return attempts
 
     def answered(self, query: Query, status: int, round_trip: float, now: float) -> list[Waiter]:
         """Returns the waiters for whom the reply is final."""
@@ -111,7 +111,7 @@ class Scheduler:
         if not query.is_table:
             self._round_trip += (round_trip - self._round_trip) / 8
         if status & BUSY:
-            self._rest(query, "stayed busy", now)
+            self._back_off(query, "stayed busy", now)
         elif query.outdated:
             self._waiting.appendleft(query)
         else:
@@ -123,10 +123,10 @@ class Scheduler:
         self._on_wire.remove(query)
         self._waiting.appendleft(query)
 
-    def failed(self, query: Query, trouble: str, now: float) -> None:
+    def failed(self, query: Query, cause: str, now: float) -> None:
         """The attempt ended before its time, so sending the next one at once would spin."""
         self._on_wire.remove(query)
-        self._rest(query, trouble, now)
+        self._back_off(query, cause, now)
 
     def abandon(self, query: Query) -> list[Waiter]:
         """The attempt ended in a way that trying again cannot mend."""
@@ -137,8 +137,8 @@ class Scheduler:
     def subnet_changed(self) -> None:
         for query in self._on_wire:
             query.outdated = True
-        self._waiting.extendleft(self._resting)
-        self._resting.clear()
+        self._waiting.extendleft(self._backing_off)
+        self._backing_off.clear()
 
     def withdraw(self, is_gone: Callable[[Waiter], bool]) -> list[tuple[Waiter, str]]:
         """Takes waiters off their queries. Each comes with what held its query up."""
@@ -146,28 +146,28 @@ class Scheduler:
         for query in self._queries.values():
             if leaving := [waiter for waiter in query.waiters if is_gone(waiter)]:
                 query.waiters = [waiter for waiter in query.waiters if not is_gone(waiter)]
-                trouble = query.trouble if query.attempts else "had too many queries to answer"
-                gone += [(waiter, trouble) for waiter in leaving]
+                cause = query.cause if query.attempts else "had too many queries to answer"
+                gone += [(waiter, cause) for waiter in leaving]
         return gone
 
     def expire(self, now: float) -> list[tuple[Waiter, str]]:
-        """Ends the rests that are over, and withdraws the waiters whose time is up."""
-        for query in [query for query, until in self._resting.items() if now >= until]:
-            del self._resting[query]
+        """Ends the backoffs that are over, and withdraws the waiters whose time is up."""
+        for query in [query for query, until in self._backing_off.items() if now >= until]:
+            del self._backing_off[query]
             self._waiting.appendleft(query)
         late = self.withdraw(lambda waiter: now >= waiter.deadline)
         deadlines = (w.deadline for query in self._queries.values() for w in query.waiters)
-        soonest = min(itertools.chain(deadlines, self._resting.values()), default=math.inf)
+        soonest = min(itertools.chain(deadlines, self._backing_off.values()), default=math.inf)
         self.deadline = max(soonest, now + _SWEEP_GAP)
         return late
 
-    def _rest(self, query: Query, trouble: str, now: float) -> None:
-        longest = min(SHORTEST_REST * 2 ** min(query.rests, 10), LONGEST_REST)
-        query.rests += 1
-        query.trouble = trouble
-        self._resting[query] = until = now + self._jitter.uniform(longest / 2, longest)
+    def _back_off(self, query: Query, cause: str, now: float) -> None:
+        longest = min(MIN_BACKOFF * 2 ** min(query.backoffs, 10), MAX_BACKOFF)
+        query.backoffs += 1
+        query.cause = cause
+        self._backing_off[query] = until = now + self._jitter.uniform(longest / 2, longest)
         self.deadline = min(self.deadline, until)
 
     def _longer(self, usual: float, query: Query) -> float:
-        wait = min(usual * 1.5 ** min(query.attempts, 10), LONGEST_WAIT)
+        wait = min(usual * 1.5 ** min(query.attempts, 10), MAX_WAIT)
         return wait + self._table_wait * min(query.attempts + 1, 4) if query.is_table else wait

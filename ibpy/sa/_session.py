@@ -14,8 +14,9 @@ from functools import partial
 from typing import TypeVar
 
 from ibpy._errors import ClosedError, Error, StateError, Timeout
+from ibpy._runtime.futures import Sink, Steps, settle
 from ibpy.mad import Address, MadPort, Method, PortStatus, TransferError
-from ibpy.mad._internal import SA_CLASS, Request, Sink, Status, Steps, settle
+from ibpy.mad._internal import SA_CLASS, Request, Status
 from ibpy.sa import _messages
 from ibpy.sa._errors import REDIRECT, SAError
 from ibpy.sa._records import ClassPortInfo, PathRecord
@@ -40,11 +41,15 @@ def pkey_index(status: PortStatus, pkey: int) -> int | None:
     return None
 
 
+def is_usable(status: PortStatus) -> bool:
+    return status.state == "ACTIVE" and status.sm_lid != 0
+
+
 class Session:
     """Drives a scheduler over a MAD agent. Futures are settled with `lock` released."""
 
     def __init__(self, port: MadPort, on_change: Callable[[], object]) -> None:
-        """Takes `port` over. Once `watcher.thread` runs, `on_change` follows each change."""
+        """Takes `port` over. After `watcher.start`, `on_change` follows each change."""
         self.lock = threading.RLock()
         self.scheduler = Scheduler(hides_segments=port._driver.transport.has_rmpp)
         self.driver = port._driver
@@ -60,7 +65,6 @@ class Session:
         except BaseException:
             port.close()
             raise
-        self._threads = self.driver.thread, self.watcher.thread
         self._address = self._sm_address()
         self.driver.after_callbacks.append(self._take_answers)
 
@@ -71,25 +75,33 @@ class Session:
     def close(self) -> None:
         self.closed = True
         self.watcher.close()
-        if threading.current_thread() not in self._threads:
-            self.watcher.thread.join()
         self.driver.after_callbacks.remove(self._take_answers)
         self._port.close()
         self.fail_waiters(lambda _: True, ClosedError(_CLOSED))
 
     def require_other_thread(self) -> None:
         """Guards a blocking call, which the threads that it would wait for cannot make."""
-        if threading.current_thread() in self._threads:
+        if threading.current_thread() in (self.driver.thread, self.watcher.checking_on):
             raise RuntimeError("a callback cannot wait for the SA; use a submit_ method instead")
 
-    def ready(self, is_ready: Callable[[PortStatus], bool] = bool) -> Steps[PortStatus]:
-        """The status of the active port. One that seems unfit gets a fresh look first."""
-        if self.status.state != "ACTIVE" or not is_ready(self.status):
-            yield self.watcher.look()
+    def ready(
+        self, deadline: float, is_ready: Callable[[PortStatus], bool] = bool
+    ) -> Steps[PortStatus]:
+        """The status of a port that can be used. One that seems unfit is read afresh first."""
+        if not is_usable(self.status) or not is_ready(self.status):
+            refreshed = self.watcher.refresh()
+            late = Timeout(f"time is up: the state of {self._port.name} could not be read")
+            self.driver.call_at(deadline, partial(settle, refreshed, late))
+            yield refreshed
         status = self.status
         if status.state != "ACTIVE":
             hint = "check its link" if status.state == "DOWN" else "is a subnet manager running?"
             raise StateError(errno.ENETDOWN, f"port {status.name} is {status.state}; {hint}")
+        if not status.sm_lid:
+            raise Timeout(
+                f"port {status.name} knows no subnet manager (its SM LID is 0), so there is no SA "
+                "to ask; start one, such as opensm"
+            )
         return status
 
     def submit(
@@ -134,7 +146,7 @@ class Session:
             self.fail_waiters(lambda _: True, error)
 
     def _take_answers(self) -> None:
-        """Runs on every turn of the driver. What callbacks ask meanwhile goes out together."""
+        """Runs after each round of the driver. What callbacks ask meanwhile goes out together."""
         try:
             with self.lock:
                 self._will_send = True
@@ -175,7 +187,7 @@ class Session:
             self.scheduler.failed(query, _unreachable(error), now)
         if query.attempts % 3 == 0:  # Perhaps the SA has moved.
             self._address = self._sm_address()
-            self.watcher.look()
+            self.watcher.refresh()
         return []
 
     def _expire(self, timer: float) -> None:
@@ -186,8 +198,8 @@ class Session:
             late = self.scheduler.expire(time.monotonic())
         self._send()
         where = f"the SA at {self._address}, asked from {self._port.name},"
-        for waiter, trouble in late:
-            settle(waiter.sink, Timeout(f"time is up: {where} {trouble}"))
+        for waiter, cause in late:
+            settle(waiter.sink, Timeout(f"time is up: {where} {cause}"))
 
     def _redirect(self, message: bytes, waiter: Waiter, reply: bytes) -> None:
         """Later queries go to the new place too, until it falls silent or the port changes."""

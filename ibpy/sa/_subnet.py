@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 import threading
 from typing import Protocol
 
 from ibpy._errors import ClosedError
+from ibpy._runtime import PerProcess
 from ibpy.mad import MadPort
 from ibpy.mad._internal import Driver
 from ibpy.sa._groups import Holder, Memberships
@@ -17,9 +16,9 @@ from ibpy.sa._session import Session
 class Member(Holder, Protocol):
     _max_in_flight: int
 
-    def _subnet_changed(self) -> None: ...
+    def invalidate(self) -> None: ...
 
-    def _forked(self) -> None: ...
+    def _run_callbacks(self) -> None: ...
 
 
 class Subnet:
@@ -29,14 +28,14 @@ class Subnet:
         self.name = port.name
         self._members: list[Member] = []
         self.session = Session(MadPort(port._driver), self._port_changed)
-        self.memberships = Memberships(self.session, self._tell_members)
-        self.session.watcher.thread.start()
+        self.memberships = Memberships(self.session, self._notify_members)
+        self.session.watcher.start()
 
     @classmethod
     def enter(cls, port: MadPort, member: Member) -> Subnet:
-        with _lock:
-            subnet = _subnets.get(port._driver) or cls(port)
-            _subnets[port._driver] = subnet
+        with _lock.value:
+            subnet = _subnets.value.get(port._driver) or cls(port)
+            _subnets.value[port._driver] = subnet
             subnet._set_members([*subnet._members, member])
         return subnet
 
@@ -45,11 +44,11 @@ class Subnet:
         self.session.fail_waiters(
             lambda waiter: waiter.owner is member, ClosedError("the SA client was closed")
         )
-        with _lock:
+        with _lock.value:
             self._set_members([other for other in self._members if other is not member])
             if self._members:
                 return
-            del _subnets[self.session.driver]
+            del _subnets.value[self.session.driver]
         self.session.close()
 
     def _set_members(self, members: list[Member]) -> None:
@@ -59,32 +58,14 @@ class Subnet:
     def _port_changed(self) -> None:
         if self.session.status.state == "ACTIVE":
             self.memberships.renew()
-        self._tell_members()
+        self._notify_members()
 
-    def _tell_members(self) -> None:
+    def _notify_members(self) -> None:
         for member in self._members:
-            member._subnet_changed()
+            member.invalidate()
+        for member in self._members:  # last, since a callback may ask another client
+            member._run_callbacks()
 
 
-_subnets: dict[Driver, Subnet] = {}
-_lock = threading.Lock()
-
-
-@atexit.register
-def _stop_watchers() -> None:
-    for subnet in list(_subnets.values()):
-        if not subnet.session.driver.inherited:
-            subnet.session.watcher.close()
-            subnet.session.watcher.thread.join()
-
-
-def _after_fork_in_child() -> None:
-    _lock.release()
-    for subnet in _subnets.values():
-        for member in subnet._members:
-            member._forked()
-
-
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
-)
+_subnets = PerProcess(dict[Driver, Subnet])
+_lock = PerProcess(threading.Lock)

@@ -6,11 +6,13 @@ import errno
 import os
 import resource
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from itertools import starmap
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakValueDictionary
 
 from ibpy._errors import CompletionError, NotSupported, VerbsError
 from ibpy._text import format_size
-from ibpy.verbs._enums import Status
+from ibpy.verbs._enums import EventType, Opcode, Status
 from ibpy.verbs._shim import ffi
 
 if TYPE_CHECKING:
@@ -64,10 +66,16 @@ def call(library: Any, verb: str, subject: object, *arguments: object) -> None:
         raise verb_error(verb, subject, error_code(result))
 
 
-def make(library: Any, verb: str, subject: object, *arguments: object, pins: int = 0) -> Any:
-    """Calls a verb that returns a new object, which locks about `pins` bytes of memory."""
+def make(
+    owner: object, library: Any, verb: str, subject: object, *arguments: object, pins: int = 0
+) -> Any:
+    """Calls a verb that returns a new object, which locks about `pins` bytes of memory.
+
+    It becomes `owner._native` before any Python code runs, so Ctrl-C cannot make it a leak.
+    """
     ffi.errno = 0
-    if made := getattr(library, verb)(*arguments):
+    vars(owner).update(zip(["_native"], starmap(getattr(library, verb), [arguments]), strict=True))
+    if made := vars(owner)["_native"]:
         return made
     code = ffi.errno or errno.EIO
     hint = _memlock_hint(pins) if pins and code in _OUT_OF_LOCKED_MEMORY else ""
@@ -84,7 +92,26 @@ def _memlock_hint(wanted: int) -> str:
     )
 
 
-def check_completions(completions: Iterable[Completion]) -> None:
+class QPObserver(Protocol):
+    """A connection, which learns when its QP fails and knows why its requests are flushed."""
+
+    def qp_failed(self, code: Status | EventType, description: str) -> None:
+        """Must not block."""
+
+    def explain(self, status: Status) -> str | None:
+        """Why a request was flushed or got no answer, if the connection knows better."""
+
+
+qp_observers: WeakValueDictionary[tuple[int, int], QPObserver] = WeakValueDictionary()
+"""By the device's key and the QP's number, since a completion tells no more than that."""
+
+
+def describe_failure(opcode: Opcode, status: Status) -> str:
+    meaning = f": {_MEANINGS[status]}" if status in _MEANINGS else ""
+    return f"{opcode} failed with {status}{meaning}"
+
+
+def check_completions(completions: Iterable[Completion], device_key: int) -> None:
     """Raises for the failure that caused the others, if there is one."""
     taken = list(completions)
     failed = [wc for wc in taken if not wc.ok]
@@ -92,6 +119,9 @@ def check_completions(completions: Iterable[Completion]) -> None:
         return
     cause = next((wc for wc in failed if wc.status != Status.WR_FLUSH_ERR), failed[0])
     meaning = _MEANINGS.get(cause.status, f"the device's own code is {cause.vendor_err:#x}")
+    observer = qp_observers.get((device_key, cause.qp_num))
+    if observer and cause.status in (Status.WR_FLUSH_ERR, Status.RETRY_EXC_ERR):
+        meaning = observer.explain(cause.status) or meaning
     others = f" ({len(failed) - 1} more failed with it)" if len(failed) > 1 else ""
     raise CompletionError(
         f"{cause.opcode} wr_id={cause.wr_id} on QP {cause.qp_num:#x} failed with "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Self, TypeAlias
 
@@ -51,7 +52,7 @@ class Gid(bytes):
     @property
     def ip(self) -> IPv4Address | IPv6Address:
         """The IP address that this GID stands for on RoCE."""
-        return IPv4Address(self[12:]) if self.startswith(_IPV4_PREFIX) else IPv6Address(self[:])
+        return _ip_of(self)
 
     @property
     def is_multicast(self) -> bool:
@@ -68,7 +69,14 @@ class Gid(bytes):
 GidLike: TypeAlias = bytes | bytearray | memoryview | str | IPv4Address | IPv6Address
 
 
+@lru_cache(maxsize=256)
+def _ip_of(gid: bytes) -> IPv4Address | IPv6Address:
+    return IPv4Address(gid[12:]) if gid.startswith(_IPV4_PREFIX) else IPv6Address(gid[:])
+
+
 def _gid_bytes(value: object) -> bytes | None:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
     if isinstance(value, str):
         text = value.strip().removeprefix("[").removesuffix("]")
         try:
@@ -77,9 +85,7 @@ def _gid_bytes(value: object) -> bytes | None:
             return _hex_bytes(text, 16)
     if isinstance(value, IPv4Address):
         return _IPV4_PREFIX + value.packed
-    if isinstance(value, IPv6Address):
-        return value.packed
-    return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else None
+    return value.packed if isinstance(value, IPv6Address) else None
 
 
 def _hex_bytes(text: str, length: int) -> bytes | None:

@@ -1,10 +1,11 @@
 """What other packages of ibpy may use of `verbs`, beyond its public names."""
 
-from ibpy.verbs._addressing.routing import _warn_no_sa
+from ibpy.verbs._addressing.path_cache import Key, PathCache
+from ibpy.verbs._addressing.resolver import PathRequest
 from ibpy.verbs._devices.inventory import describe, interface_of
 from ibpy.verbs._devices.loader import HOW_TO_GET_A_DEVICE, is_embedded
 from ibpy.verbs._devices.selection import prove_usable
-from ibpy.verbs._failures import MEMLOCK_FIX
+from ibpy.verbs._failures import MEMLOCK_FIX, make, qp_observers
 from ibpy.verbs._identifiers import (
     DEFAULT_PKEY,
     FULL_MEMBER,
@@ -29,10 +30,12 @@ __all__ = [
     "MEMLOCK_FIX",
     "MTU_BY_CODE",
     "GidLike",
+    "Key",
     "Library",
+    "PathCache",
+    "PathRequest",
     "Resource",
     "SLSource",
-    "_warn_no_sa",
     "describe",
     "expect",
     "ffi",
@@ -40,10 +43,12 @@ __all__ = [
     "interface_of",
     "is_embedded",
     "lib",
+    "make",
     "mtu_code",
     "parse_guid",
     "parse_pkey",
     "prove_usable",
+    "qp_observers",
     "rate_code",
     "same_partition",
 ]

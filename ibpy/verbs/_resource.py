@@ -8,7 +8,6 @@ starts from `close`, from a dropped reference or from a cycle that the collector
 
 from __future__ import annotations
 
-import atexit
 import errno
 import weakref
 from collections.abc import Iterator
@@ -16,12 +15,13 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 from ibpy._errors import ClosedError
+from ibpy._runtime import at_exit
 from ibpy._text import quoted
 from ibpy.verbs import _ring
 from ibpy.verbs._failures import error_code, verb_error
 from ibpy.verbs._shim import ffi
 
-atexit.register(_ring.stop_destroying)
+at_exit(_ring.stop_destroying)
 
 
 def address_of(native: Any) -> int:
@@ -37,7 +37,7 @@ class Resource(_ring.Resource):
     """Something that is closed by `close`, by `with`, by closing its parent, or by dropping it."""
 
     _label = "an unfinished object"
-    _native: Any
+    _native: Any = None
     _key: int
     _children: dict[int, weakref.ref[Resource]] = {}  # noqa: RUF012 (each gets its own)
     _parents: dict[Resource, _ring.Hold] = {}  # noqa: RUF012
@@ -77,7 +77,7 @@ class Resource(_ring.Resource):
 
     @contextmanager
     def _creating(self, *parents: Resource) -> Iterator[None]:
-        """Holds `parents` while the block makes the native object and calls `_adopt`."""
+        """Holds `parents` while the block calls `make`, if it has to, and then `_adopt`."""
         if "_parents" in vars(self):
             raise TypeError(f"{self} cannot be initialised twice")
         self._children = {}
@@ -89,15 +89,16 @@ class Resource(_ring.Resource):
             for parent in parents:
                 self._join(parent)
         except BaseException:
+            if self._native and "_key" not in vars(self):  # Ctrl-C came between make and _adopt
+                self._adopt(self._label)
             if self.closed:
                 self._leave_parents()
             self.close()
             raise
 
-    def _adopt(self, native: Any, label: str, pd: Resource | None = None) -> None:
-        self._native = native
+    def _adopt(self, label: str, pd: Resource | None = None) -> None:
         self._label = label
-        self._key = id(self) if native is None else address_of(native)
+        self._key = address_of(self._native) if self._native else id(self)
         self._open(self._key, pd)
 
     def _join(self, parent: Resource) -> None:
@@ -123,7 +124,7 @@ class Resource(_ring.Resource):
         """Runs the verb once, however often Ctrl-C makes the ring call `_destroy` again."""
         destroy = getattr(library, verb)
         native, self._native = self._native, None
-        result = 0 if native is None else destroy(native)
+        result = destroy(native) if native else 0
         # EIO says that the device is gone, and the object with it.
         if result and (code := error_code(result)) != errno.EIO:
             raise verb_error(verb, self, code)

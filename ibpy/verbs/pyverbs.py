@@ -1,7 +1,8 @@
 """Lets a pyverbs program use ibpy's choice of path, and talk to ibpy's queue pairs.
 
 Each function takes an ibpy `Device` for the same port that the pyverbs objects use. pyverbs is
-imported only by the two functions that make its objects.
+imported only by the two functions that make its objects. Choosing a path may wait for the SA or for
+a route, as `qp.connect` does by default.
 """
 
 from __future__ import annotations

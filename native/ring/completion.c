@@ -164,7 +164,8 @@ static PyObject *completions_check(Completions *self, PyObject *Py_UNUSED(unused
 {
     for (size_t i = 0; i < self->count; i++)
         if (self->entries[i].status != IBV_WC_SUCCESS)
-            return PyObject_CallFunctionObjArgs(ring.check_completions, self, NULL);
+            return PyObject_CallFunction(ring.check_completions, "ON", self,
+                                         PyLong_FromVoidPtr(self->context));
     Py_RETURN_NONE;
 }
 

@@ -76,7 +76,7 @@ static int raise_broken(CompletionQueue *cq)
 int raise_cq_full(CompletionQueue *cq, size_t wanted)
 {
     PyErr_Format(ring.QueueFull,
-                 "%S could overrun: it holds %zu completions, %zu are owed to it or unpolled, and "
+                 "%S could overrun: it holds %zu completions, %zu are outstanding or unpolled, and "
                  "this would add %zu; poll it first, or make it as large as all its queues",
                  cq, cq->size, cq->size - cq_room(cq), wanted);
     return -1;
@@ -216,6 +216,8 @@ static PyObject *cq_poll_into(CompletionQueue *self, PyObject *argument)
     Completions *done = (Completions *)argument;
     Py_ssize_t count = cq_take(self, done->entries, done->capacity);
     done->count = count < 0 ? 0 : (size_t)count;
+    if (count > 0)
+        done->context = ((struct ibv_cq *)self->base.handle)->context;
     run_deferred();
     return count < 0 ? NULL : PyLong_FromSsize_t(count);
 }
@@ -304,7 +306,7 @@ static PyObject *cq_set_size(CompletionQueue *self, PyObject *args)
     size_t in_use = self->size - cq_room(self);
     if ((size_t)size < in_use)
         return PyErr_Format(ring.QueueFull,
-                            "%S cannot shrink to %zd: %zu completions are owed to it or unpolled",
+                            "%S cannot shrink to %zd: %zu completions are outstanding or unpolled",
                             self, size, in_use);
     BacklogEntry *entries = malloc((size_t)size * sizeof *entries);
     if (!entries)

@@ -119,9 +119,9 @@ static PyObject *qp_make_queues(QueuePair *self, PyObject *args)
         return NULL;
     }
     self->recv_cq = recv_cq;
-    self->sends->failed = &self->receiver.failed;
+    self->sends->qp = &self->receiver;
     if (!self->srq)
-        self->receiver.receives->failed = &self->receiver.failed;
+        self->receiver.receives->qp = &self->receiver;
     Py_RETURN_NONE;
 }
 

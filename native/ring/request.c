@@ -244,10 +244,10 @@ int set_destination(QueuePair *qp, Request *request, Destination *destination)
 
 static int resolve_destination(QueuePair *qp, Request *request, PyObject *to)
 {
-    PyObject *found =
-        to && qp->datagram && Py_IS_TYPE(to, ring.Destination)
-            ? Py_NewRef(to)
-            : PyObject_CallMethod((PyObject *)qp, "destination", "(O)", to ? to : Py_None);
+    PyObject *found = to && qp->datagram && Py_IS_TYPE(to, ring.Destination)
+                          ? Py_NewRef(to)
+                          : PyObject_CallMethod((PyObject *)qp, "_destination_for_post", "(O)",
+                                                to ? to : Py_None);
     if (!found)
         return -1;
     int status = Py_IS_TYPE(found, ring.Destination)

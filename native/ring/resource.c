@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 unsigned this_process = 1;
-size_t unsettled;
+size_t deferred_count;
 
-static PyObject **put_off;
-static size_t put_off_capacity;
+static PyObject **deferred;
+static size_t deferred_capacity;
 static bool exiting;
 
 static void note_fork(void)
@@ -22,7 +22,7 @@ int resources_init(void)
     return pthread_atfork(NULL, NULL, note_fork) ? (PyErr_NoMemory(), -1) : 0;
 }
 
-/* At exit the kernel frees everything, and a frozen daemon thread may be behind a gate. */
+/* At exit the kernel frees everything, and a frozen daemon thread may hold a lock. */
 PyObject *stop_destroying(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     exiting = true;
@@ -62,25 +62,44 @@ static void call_or_keep_alive(Resource *resource, const char *method)
     PyErr_Restore(type, value, traceback);
 }
 
-void let_go_later(PyObject *reference)
+void defer_decref(PyObject *reference)
 {
-    if (unsettled == put_off_capacity) {
-        size_t capacity = put_off_capacity ? 2 * put_off_capacity : 64;
-        PyObject **grown = realloc(put_off, capacity * sizeof *grown);
+    if (deferred_count == deferred_capacity) {
+        size_t capacity = deferred_capacity ? 2 * deferred_capacity : 64;
+        PyObject **grown = realloc(deferred, capacity * sizeof *grown);
         if (!grown)
             return; /* leaking the reference is the safe way to fail */
-        put_off = grown;
-        put_off_capacity = capacity;
+        deferred = grown;
+        deferred_capacity = capacity;
     }
-    put_off[unsettled++] = reference;
+    deferred[deferred_count++] = reference;
 }
 
-void settle_now(void)
+/* The poll that found the failure must still return its completions, so nothing is raised. */
+static void report_failure(Resource *qp)
 {
-    while (unsettled) {
-        PyObject *reference = put_off[--unsettled];
+    PyObject *type, *value, *traceback;
+    int opcode = qp->failure.opcode, status = qp->failure.status;
+    qp->failure.status = 0;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallMethod((PyObject *)qp, "_request_failed", "OO",
+                                   PyTuple_GetItem(ring.Opcode, opcode),
+                                   PyTuple_GetItem(ring.Status, status)));
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+        PyErr_SetInterrupt();
+    else if (PyErr_Occurred())
+        PyErr_WriteUnraisable((PyObject *)qp);
+    PyErr_Restore(type, value, traceback);
+}
+
+void run_deferred_slow(void)
+{
+    while (deferred_count) {
+        PyObject *reference = deferred[--deferred_count];
         if (PyObject_TypeCheck(reference, ring.Resource)) {
             Resource *resource = (Resource *)reference;
+            if (resource->failure.status && is_open(resource))
+                report_failure(resource);
             if (!resource->open_in && !resource->holds && resource->born_in == this_process) {
                 resource->born_in = 0;
                 call_or_keep_alive(resource, "_destroy");
@@ -100,8 +119,8 @@ static PyObject *hold_release(Hold *self, PyObject *Py_UNUSED(unused))
     Resource *resource = self->resource;
     if (resource) {
         self->resource = NULL;
-        let_go(resource);
-        settle();
+        release(resource);
+        run_deferred();
     }
     Py_RETURN_NONE;
 }

@@ -54,16 +54,12 @@ typedef struct {
     unsigned open_in; /* the process in which it may be used; 0 once closed */
     unsigned born_in; /* the process that must destroy it; 0 once done */
     Py_ssize_t holds;
+    struct {
+        uint16_t opcode, status;
+    } failure; /* of a QP: a failed request that run_deferred() has yet to report, or status 0 */
     void *handle;
     PyObject *pd;
 } Resource;
-
-/* The spellings that resource.c still uses. */
-#define let_go release
-#define let_go_later defer_decref
-#define settle run_deferred
-#define settle_now run_deferred_slow
-#define unsettled deferred_count
 
 extern unsigned this_process;
 extern size_t deferred_count;
@@ -209,6 +205,7 @@ typedef struct {
     PyObject_HEAD
     struct ring_completion *entries;
     size_t capacity, count;
+    void *context; /* of the device that they came from, within which a qp_num is unique */
 } Completions;
 
 PyObject *completion_new(const struct ring_completion *entry);
@@ -286,7 +283,7 @@ typedef struct {
 struct WorkQueue {
     Slot *slots;
     size_t depth, used, unpolled, slot_count;
-    bool *failed; /* its QP's flag, set by a failed completion; NULL for an SRQ */
+    struct Receiver *qp; /* borrowed; NULL for an SRQ */
     /* Sends take slots in ring order, because one completion retires the unsignaled before it. */
     CompletionQueue *send_cq;
     size_t oldest, unsignaled;
@@ -319,7 +316,7 @@ size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, 
 /* post.c, receiver.c, qp.c */
 
 /* The base of an SRQ, and of a QP, which has no receive queue if it uses an SRQ. */
-typedef struct {
+typedef struct Receiver {
     Resource base;
     WorkQueue *receives;
     int max_recv_sge;

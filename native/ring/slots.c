@@ -401,6 +401,19 @@ static inline size_t retire_plain_sends(WorkQueue *queue, const struct ibv_wc *w
     return n;
 }
 
+/* Reports the first failure, and any later one that is more than a flush. */
+static void note_failure(Receiver *qp, uint16_t opcode, enum ibv_wc_status status)
+{
+    Resource *resource = &qp->base;
+    bool is_news = status != IBV_WC_WR_FLUSH_ERR || (!qp->failed && !resource->failure.status);
+    qp->failed = true;
+    if (is_news && is_open(resource)) {
+        resource->failure.opcode = opcode;
+        resource->failure.status = (uint8_t)status;
+        defer_decref(Py_NewRef((PyObject *)resource));
+    }
+}
+
 /* Retires the slots of `wcs`, and returns how many of them the caller is to see. If asked, it
  * also says which queue each of those came from. */
 size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
@@ -423,8 +436,8 @@ size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, 
                 queues[seen] = slot->queue;
             seen++;
         }
-        if (!LIKELY(wcs[i].status == IBV_WC_SUCCESS) && slot->queue->failed)
-            *slot->queue->failed = true;
+        if (!LIKELY(wcs[i].status == IBV_WC_SUCCESS) && slot->queue->qp)
+            note_failure(slot->queue->qp, slot->opcode, wcs[i].status);
         if (slot->queue->send_cq)
             complete_send(slot->queue, slot);
         else

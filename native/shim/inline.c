@@ -1,4 +1,5 @@
 /* What cffi cannot call as it stands: inlines that fall back on a linked symbol, and events. */
+#include <errno.h>
 #include <poll.h>
 
 int shim_query_device_ex(struct ibv_context *context, struct ibv_device_attr_ex *attr)
@@ -32,7 +33,7 @@ int shim_moderate_cq(struct ibv_cq *cq, uint16_t count, uint16_t microseconds)
  * leaves no gap for an exception. */
 
 struct shim_event {
-    int type, port; /* type is -1 if there was no event */
+    int type, port; /* type is -errno if there was no event */
     uintptr_t subject;
 };
 
@@ -40,8 +41,9 @@ struct shim_event shim_take_event(struct ibv_context *context, __typeof__(ibv_ge
                                   __typeof__(ibv_ack_async_event) *ack)
 {
     struct ibv_async_event event = {0};
+    errno = 0;
     if (get(context, &event))
-        return (struct shim_event){.type = -1};
+        return (struct shim_event){.type = errno ? -errno : -EAGAIN};
     struct shim_event taken = {event.event_type, event.element.port_num,
                                (uintptr_t)event.element.qp};
     ack(&event);
@@ -59,10 +61,10 @@ uintptr_t shim_take_cq_event(struct ibv_comp_channel *channel, __typeof__(ibv_ge
     return (uintptr_t)cq;
 }
 
-/* Sleeps until there is an event to take, or `bell` is readable. */
+/* Sleeps until there is an event to take, or `wakeup` is readable. */
 uintptr_t shim_await_cq_event(struct ibv_comp_channel *channel, __typeof__(ibv_get_cq_event) *get,
-                              __typeof__(ibv_ack_cq_events) *ack, int bell)
+                              __typeof__(ibv_ack_cq_events) *ack, int wakeup)
 {
-    poll((struct pollfd[]){{channel->fd, POLLIN, 0}, {bell, POLLIN, 0}}, 2, -1);
+    poll((struct pollfd[]){{channel->fd, POLLIN, 0}, {wakeup, POLLIN, 0}}, 2, -1);
     return shim_take_cq_event(channel, get, ack);
 }

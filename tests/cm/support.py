@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import resource
 import socket
 import subprocess
 from dataclasses import dataclass, field
@@ -78,3 +79,13 @@ class Net:
     def pair(self, listening=None, **connecting):
         listener = self.listen(**listening or {})
         return self.connect(listener, **connecting), self.accept(listener)
+
+
+def scaled(full, small):
+    """The full size takes minutes in emulation, so there it is left to `make soak`."""
+    return [small, pytest.param(full, marks=pytest.mark.soak)] if EMULATED else [full]
+
+
+def raise_descriptor_limit():
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -5,9 +5,10 @@ import pytest
 
 import ibpy
 import ibpy.cm
-from tests.leaks import nothing_left_behind
+from tests.leaks import census, nothing_left_behind
+from tests.waiting import eventually
 
-from .support import PATIENCE, post_receive
+from .support import PATIENCE, post_receive, raise_descriptor_limit, scaled
 
 
 def test_one_loop_serves_and_connects_several_clients(net):
@@ -79,3 +80,35 @@ def test_a_cancelled_connect_leaves_the_loop_running_and_nothing_behind(net):
     with nothing_left_behind():
         asyncio.run(main())
         release.set()
+
+
+def test_listeners_and_connections_work_in_async_with(net):
+    async def main():
+        async with (
+            net.listen() as listener,
+            await ibpy.cm.connect_async(listener.address, **net.connecting()) as conn,
+        ):
+            assert not conn.closed
+        return listener.closed, conn.closed
+
+    assert asyncio.run(main()) == (True, True)
+
+
+@pytest.mark.parametrize("clients", scaled(2000, 8))
+def test_thousands_connect_at_once_on_few_threads(net, clients):
+    raise_descriptor_limit()
+    listener = net.listen(setup=None)
+
+    async def accept():
+        return [net.stack.enter_context(await listener.accept_async()) for _ in range(clients)]
+
+    async def connect():
+        options = net.connecting(setup=None, timeout=10 * PATIENCE)
+        return net.stack.enter_context(await ibpy.cm.connect_async(listener.address, **options))
+
+    async def main():
+        return await asyncio.gather(accept(), *(connect() for _ in range(clients)))
+
+    servers, *connected = asyncio.run(main())
+    assert {conn.disconnect_reason for conn in servers + connected} == {None}
+    eventually(lambda: (census()["ibpy-loop"], census()["ibpy-worker"]) == (1, 0))

@@ -12,7 +12,7 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy._rdmacm import identifier as _rdmacm
-from ibpy.cm import _rdmacm as provider
+from ibpy.cm._providers.socket import provider
 from tests.processes import forked
 
 from .support import PATIENCE, carries, ip, post_receive
@@ -83,7 +83,7 @@ def test_a_reject_is_final(rxe):
 
 @guest
 def test_a_silent_rdma_cm_is_given_up_halfway_if_a_socket_answers(rxe, monkeypatch):
-    monkeypatch.setattr(provider.Id, "connect", lambda self, request: None)
+    monkeypatch.setattr(_rdmacm.Id, "connect", lambda self, request: None)
     client, server = rxe.pair(timeout=8)
     assert (client.provider, client.fallback_reason) == ("socket", "no rdma_cm listener answers")
     assert carries(client, server)
@@ -91,8 +91,8 @@ def test_a_silent_rdma_cm_is_given_up_halfway_if_a_socket_answers(rxe, monkeypat
 
 @guest
 def test_a_slow_rdma_cm_listener_gets_the_whole_time_if_no_socket_answers(rxe, monkeypatch):
-    probed, open_link = threading.Event(), ibpy.cm._socket.open_link
-    monkeypatch.setattr(ibpy.cm._socket, "open_link", lambda *a: probed.set() or open_link(*a))
+    probed, open_link = threading.Event(), provider.open_link
+    monkeypatch.setattr(provider, "open_link", lambda *a: probed.set() or open_link(*a))
     listening = {"provider": "rdmacm", "setup": lambda conn: probed.wait(PATIENCE)}
     assert rxe.pair(listening, timeout=6)[0].provider == "rdmacm"
 

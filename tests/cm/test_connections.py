@@ -17,10 +17,11 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy import Access, QPState, Status
+from tests.leaks import interrupt_everywhere, nothing_left_behind
 from tests.processes import forked
 from tests.waiting import eventually
 
-from .support import PATIENCE, carries, post_receive
+from .support import EMULATED, PATIENCE, carries, post_receive
 
 EVERY_RIGHT = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ
 
@@ -375,7 +376,6 @@ def test_closing_a_listener_drops_the_clients_that_nobody_accepted(net):
 
 def test_a_dropped_listener_closes(net):
     address = ibpy.cm.listen((net.host, 0), **net.listening()).address
-    eventually(lambda: all(thread.name != "ibpy-listen" for thread in threading.enumerate()))
     assert net.listen(address[1]).address == address
 
 
@@ -396,6 +396,27 @@ def test_a_port_in_use_is_named(net):
     with pytest.raises(ibpy.VerbsError, match=f"cannot listen on {host}:{port}") as caught:
         dataclasses.replace(net, provider="auto").listen(port)
     assert caught.value.errno == errno.EADDRINUSE
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited", "ignore::ResourceWarning")
+def test_ctrl_c_at_any_moment_of_connect_leaves_nothing(net):
+    def serve(pipe):
+        listener = net.listen()
+        pipe.send(listener.address)
+        while True:
+            listener.accept().on_disconnect(ibpy.cm.Connection.close)
+
+    with forked(serve) as (_, pipe):
+        address = pipe.recv()
+
+        def job():
+            with ibpy.cm.connect(address, **net.connecting()):
+                pass
+
+        job()
+        with nothing_left_behind(collect=True):
+            assert interrupt_everywhere(job, every=211 if EMULATED else 3) > 5
+        job()
 
 
 def test_ctrl_c_at_any_moment_of_accept_leaves_the_listener_working(net):

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import os
 import resource
 import sys
 import threading
@@ -14,8 +15,9 @@ import ibpy
 import ibpy.cm
 from ibpy.cm import _addresses
 from tests.leaks import nothing_left_behind
+from tests.processes import in_fork
 
-from .support import EMULATED, PATIENCE, carries
+from .support import PATIENCE, carries, raise_descriptor_limit, scaled
 
 SOMEWHERE = ("127.0.0.1", 7471)
 
@@ -145,11 +147,6 @@ def live_blocks():
     return sys.getallocatedblocks()
 
 
-def scaled(full, small):
-    """The full size takes minutes in emulation, so there it is left to `make soak`."""
-    return [small, pytest.param(full, marks=pytest.mark.soak)] if EMULATED else [full]
-
-
 @pytest.mark.parametrize("cycles", scaled(1000, 4))
 def test_connecting_and_closing_leaks_nothing(net, cycles):
     listener = net.listen()
@@ -185,6 +182,25 @@ def test_many_clients_at_once_are_all_served(net, clients):
     assert all(carries(conn, servers[n], str(n).encode()) for n, conn in enumerate(connected))
 
 
-def raise_descriptor_limit():
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+def test_running_out_of_descriptors_is_an_error_of_ibpy_at_every_step(net):
+    def attempts():
+        listener, errors = net.listen(), []
+        net.connect(listener)
+        for spare in range(12):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free() + spare, hard))
+            for attempt in net.listen, lambda: net.connect(listener, timeout=0.2):
+                try:
+                    attempt().close()
+                except OSError as error:
+                    errors.append((isinstance(error, ibpy.Error), error.errno))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        return errors
+
+    def lowest_free():
+        os.close(fd := os.dup(0))
+        return fd
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    errors = in_fork(attempts)
+    assert (True, errno.EMFILE) in errors
+    assert all(is_ours for is_ours, _ in errors)

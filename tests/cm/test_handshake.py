@@ -8,9 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ibpy.cm import AuthenticationError, HandshakeError, _private_data
-from ibpy.cm._handshake import MAX_MESSAGE, Handshake
-from ibpy.cm._messages import MAX_GIDS, Abort, Accept, Hello, PortGid, Queue, Ready, Request, Route
 from ibpy.cm._private_data import MAX_REASON, MAX_REPLY, MAX_REQUEST, Meaning
+from ibpy.cm._providers.socket.handshake import MAX_MESSAGE, Handshake
+from ibpy.cm._providers.socket.messages import (
+    MAX_GIDS,
+    Abort,
+    Accept,
+    Hello,
+    PortGid,
+    Queue,
+    Ready,
+    Request,
+    Route,
+)
 from ibpy.verbs import Gid, Path
 from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE
 
@@ -166,10 +176,10 @@ def test_a_wrong_secret_is_told_so_and_gets_nothing_signed():
     pair = Pair(b"guess", SECRET).play(2)
     with pytest.raises(AuthenticationError, match="the client has another secret"):
         pair.listener.receive(pair.next_frame())
-    assert pair.listener.farewell == b"ibpy\x01\x07\x00\x00"
+    assert pair.listener.error_frame == b"ibpy\x01\x07\x00\x00"
     assert not pair.listener.may_abort
     with pytest.raises(AuthenticationError, match="the listener has another secret"):
-        pair.client.receive(pair.listener.farewell)
+        pair.client.receive(pair.listener.error_frame)
 
 
 @pytest.mark.parametrize(
@@ -181,14 +191,14 @@ def test_a_secret_at_one_end_only_fails_at_both(client, listener, words):
     with pytest.raises(AuthenticationError, match=words):
         pair.listener.receive(pair.next_frame())
     with pytest.raises(AuthenticationError, match=words):
-        pair.client.receive(pair.listener.farewell)
+        pair.client.receive(pair.listener.error_frame)
 
 
 def test_another_version_is_named_and_answered_with_ours():
     listener = Handshake("listener")
     with pytest.raises(HandshakeError, match="client speaks version 2 .* this end version 1"):
         listener.receive(b"ibpy\x02\x01\x00\x00")
-    assert listener.farewell.startswith(b"ibpy\x01\x01")
+    assert listener.error_frame.startswith(b"ibpy\x01\x01")
 
 
 @pytest.mark.parametrize(

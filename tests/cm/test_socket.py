@@ -11,10 +11,10 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy import Gid, GidEntry, GidType
-from ibpy.cm._messages import PortGid
-from ibpy.cm._socket_paths import pair_gids
+from ibpy._paths import resolver
+from ibpy.cm._providers.socket.exchange import pair_gids
+from ibpy.cm._providers.socket.messages import PortGid
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.verbs._addressing import routing as _routing
 from tests.leaks import nothing_left_behind
 from tests.waiting import eventually
 
@@ -109,6 +109,18 @@ def test_stalled_clients_hold_up_nobody_even_when_they_fill_the_backlog(net, bac
     for _ in range(3):
         knock(net, listener)
     assert carries(net.connect(listener), net.accept(listener))
+
+
+def test_a_client_that_was_too_busy_to_speak_and_was_dropped_tries_again(net):
+    listener, calls = net.listen(backlog=1), []
+
+    def slow_setup(conn):
+        calls.append(knock(net, listener))
+        eventually(lambda: "silent while other clients waited" in last_failure(listener))
+        calls[0].close()
+
+    client = net.connect(listener, setup=slow_setup)
+    assert (carries(client, net.accept(listener)), len(calls)) == (True, 1)
 
 
 def test_closing_the_listener_ends_a_stalled_handshake(net):
@@ -231,7 +243,7 @@ def test_on_rxe_too(rxe, source):
 
 
 def test_on_infiniband_without_an_sa_it_warns_and_connects(monkeypatch):
-    monkeypatch.setattr(_routing, "_ports_without_sa", set())
+    monkeypatch.setattr(resolver, "_warned", set())
     net = Net("socket", "127.0.0.1", "soft0", "soft1")
     ports = [PortSpec(guid=0x100 + lid, lid=lid) for lid in (1, 2)]
     with SoftFabric.create(ports) as fabric, fabric.activated(), net.stack:

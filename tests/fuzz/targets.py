@@ -12,7 +12,9 @@ import ibpy
 from ibpy.bench._errors import BenchError
 from ibpy.bench._report import tables
 from ibpy.bench._results import store
-from ibpy.cm import HandshakeError, _handshake, _messages, _private_data
+from ibpy.cm import HandshakeError, _private_data
+from ibpy.cm._providers.socket import handshake as _handshake
+from ibpy.cm._providers.socket import messages as _messages
 from ibpy.ipoib import _connection, _frames, _ip, _packet
 from ibpy.ipoib._addresses import LinkAddress
 from ibpy.mad import Address, Mad, TransferError, _rmpp

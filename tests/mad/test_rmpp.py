@@ -154,7 +154,7 @@ def test_one_transfer_too_many_is_stopped_until_another_ends(receiving):
 
 
 def test_a_silent_sender_is_given_up(receiving):
-    receiving.wait(_rmpp.LONGEST_SILENCE + 1)
+    receiving.wait(_rmpp.MAX_SILENCE + 1)
     assert last_sent(receiving) == (ABORT, 118)
 
 
@@ -201,7 +201,7 @@ def test_stop_and_abort_end_the_sender_without_a_reply(sending, type, status):
 
 
 def test_the_sender_gives_up_on_a_silent_receiver(sending):
-    sending.wait(_rmpp.LONGEST_SILENCE)
+    sending.wait(_rmpp.MAX_SILENCE)
     types = [Header.of(packet).type for packet in sending.sent()]
     assert (types, sending.outcome[0].status) == ([DATA] * _rmpp.RESENDS + [ABORT], 126)
 

@@ -9,7 +9,6 @@ from ibpy.mad._request import Request, Route
 from ibpy.mad._router import Router
 from ibpy.mad._transports.base import Registration
 from tests.mad.support import SA
-from tests.waiting import eventually
 
 CLIENT, SERVER = Address(2), Address(1)
 
@@ -92,7 +91,7 @@ class Wire:
         self._order = itertools.count()
 
     def run(self, until):
-        while not eventually():
+        while not until():
             self._collect(self.client, CLIENT, self.server)
             self._collect(self.server, SERVER, self.client)
             timers = min(self.client.router.deadline, self.server.router.deadline)

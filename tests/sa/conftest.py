@@ -36,5 +36,5 @@ def sa(port):
 @pytest.fixture
 def patient(monkeypatch):
     """For counting queries: on a loaded machine, a slow reply would be asked for again."""
-    monkeypatch.setattr("ibpy.sa._scheduler.SHORTEST_WAIT", 30)
-    monkeypatch.setattr("ibpy.sa._scheduler.LONGEST_WAIT", 30)
+    monkeypatch.setattr("ibpy.sa._scheduler.MIN_WAIT", 30)
+    monkeypatch.setattr("ibpy.sa._scheduler.MAX_WAIT", 30)

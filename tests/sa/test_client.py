@@ -17,9 +17,8 @@ from ibpy.sa import (
     PathRecord,
     SAClient,
     SAError,
-    _cache,
-    _resolver,
 )
+from ibpy.verbs._addressing import path_cache
 from tests.sa.fake_sa import FIRST_GUID, SILENCE, FakeSA, gid_of, reply
 from tests.waiting import eventually
 
@@ -97,12 +96,12 @@ def test_whatever_steers_the_sl_is_part_of_the_cache_key(sa, fake):
 
 
 def test_the_cache_ages_is_bounded_and_can_be_off(port, fake, monkeypatch):
-    monkeypatch.setattr(_cache, "SIZE", 2)
+    monkeypatch.setattr(path_cache, "MAX_PATHS", 2)
     with SAClient(port) as sa, SAClient(port, cache_time=0) as uncached:
         assert [sa.path(lid).sl for lid in (5, 6, 7)] + [uncached.path(7).sl] == [1] * 4
         fake.sl = 2
         assert [sa.path(7).sl, sa.path(6).sl, sa.path(5).sl, uncached.path(7).sl] == [1, 1, 2, 2]
-        monkeypatch.setattr(_cache, "monotonic", lambda: time.monotonic() + 61)
+        monkeypatch.setattr(path_cache, "monotonic", lambda: time.monotonic() + 61)
         assert sa.path(7).sl == 2
 
 
@@ -345,24 +344,6 @@ def test_a_bad_field_is_named(sa):
         sa.table(NodeRecord, name="x")
 
 
-def test_the_resolver_replaces_a_client_whose_port_has_failed(network, fake, monkeypatch):
-    ports = []
-
-    def client(*_, **options):
-        ports.append(network.attach(2))
-        return SAClient(ports[-1], **options)
-
-    monkeypatch.setattr(_resolver, "SAClient", client)
-    monkeypatch.setattr(_resolver, "_clients", {})
-    for _ in range(2):
-        assert _resolver.resolve("memory", 2, gid_of(2), gid_of(7), 0xFFFF).sl_source == "sa"
-        with pytest.raises(NoPath):
-            _resolver.resolve("memory", 2, gid_of(2), gid_of(6000), 0xFFFF)
-        ports[-1]._driver.close()
-    _resolver._clients.popitem()[1].close()
-    assert len(ports) == 2
-
-
 @pytest.mark.parametrize(
     ("text", "value"),
     [("0000000001061388", 0x1061388), ("1000000000000ABC", 0x1000000000000ABC), ("5000", 5000)],
@@ -372,18 +353,21 @@ def test_the_spellings_of_a_service_id(sa, fake, text, value):
     assert last_query(fake).service_id == value
 
 
-def test_the_resolver_waits_only_briefly_for_an_sa_that_was_silent(sa, fake, monkeypatch):
-    timeouts, path = [], sa.path
+def test_a_port_that_knows_no_sm_fails_at_once_and_works_once_it_does(network, fake):
+    with SAClient(network.attach(3, sm_lid=0), timeout=3600) as sa:
+        for ask in lambda: sa.path(7), lambda: sa.table(NodeRecord), lambda: sa.join("ff12::1"):
+            with pytest.raises(ibpy.Timeout, match="knows no subnet manager"):
+                ask()
+        network.configure(3, sm_lid=1)
+        assert sa.path(7).sl_source == "sa"
 
-    def brief_path(dest, timeout, **options):
-        timeouts.append(timeout)
-        return path(dest, timeout=0.05 if fake.trick(None) else 60, **options)
 
-    monkeypatch.setattr(sa, "path", brief_path)
-    monkeypatch.setattr(_resolver, "shared_client", lambda *_: sa)
-    monkeypatch.setattr(_resolver, "_brief_until", {})
-    for answer in SILENCE, SILENCE, None, None:
-        fake.trick = lambda request, answer=answer: answer
-        _resolver.resolve("memory", 2, gid_of(2), gid_of(7), 0xFFFF)
-    full, brief = _resolver.TIMEOUT, _resolver.BRIEF_TIMEOUT
-    assert timeouts == [full, brief, brief, full]
+def test_a_port_whose_state_cannot_be_read_holds_up_neither_a_call_nor_close(network, monkeypatch):
+    release = threading.Event()
+    sa = SAClient(network.attach(3, sm_lid=0))
+    monkeypatch.setattr(ibpy.mad.MadPort, "status", lambda _: release.wait(3600) and status)
+    status = sa._source.session.status
+    with pytest.raises(ibpy.Timeout, match="could not be read"):
+        sa.path(7, timeout=0.1)
+    sa.close()
+    release.set()

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 import ibpy
+from ibpy import _rdmacm
 from ibpy.cli.path import command
 from ibpy.lab._loopback import address_of
 from ibpy.lab.soft import PortSpec, SoftFabric
 from ibpy.mad._transports.umad import UDEV_FIX
-from ibpy.sa import NodeRecord, NoPath, SAClient, _client, _resolver, _routes
+from ibpy.sa import NodeRecord, NoPath, SAClient, _client
+from tests.processes import run_script
 
 NODE3 = ibpy.Gid("fe80::2:c903:0:41")
 
@@ -69,18 +71,31 @@ def closed_umad(monkeypatch):
 def test_without_umad_or_rdma_cm_the_error_gives_the_udev_rule():
     with pytest.raises(ibpy.VerbsError, match='KERNEL=="umad'):
         SAClient("soft0")
-    assert _resolver.resolve("soft0", 1, ibpy.Gid.from_guid(0x21), NODE3, 0xFFFF) is None
 
 
 @pytest.mark.usefixtures("closed_umad")
 def test_without_umad_rdma_cm_gives_the_path(monkeypatch):
-    def resolve_route(port, dgid, *, service_id, pkey, **_):
-        return ibpy.Path(dgid=dgid, dlid=14, sl=service_id, pkey=pkey, sl_source="route")
+    async def resolve_route(request, _deadline):
+        return ibpy.Path(dgid=request.dgid, dlid=14, sl=request.service_id, sl_source="route")
 
-    monkeypatch.setattr(_routes, "_has_rdma_cm", lambda _: True)
-    monkeypatch.setattr(_routes, "resolve_route", resolve_route)
+    monkeypatch.setattr(_rdmacm, "is_available", lambda _: True)
+    monkeypatch.setattr(_rdmacm, "resolve_route", resolve_route)
     with SAClient("soft0") as sa:
         path = sa.path(NODE3.guid, service_id=6)
         assert (path.dgid, path.sl, path.sl_source, sa.has_sa) == (NODE3, 6, "route", False)
         with pytest.raises(ibpy.VerbsError, match="finding 'node3' needs the SA.*udevadm"):
             sa.path("node3")
+
+
+def test_a_thread_that_outlives_the_main_one_gets_paths_and_connections():
+    done = run_script("""if True:
+        import threading, ibpy.cm, ibpy.sa
+        def late():
+            threading.main_thread().join()
+            sa = ibpy.sa.SAClient("soft0")
+            with sa, ibpy.cm.listen("127.0.0.1:0", device="soft0") as l:
+                conn = ibpy.cm.connect(("localhost", l.address[1]), device="soft1", timeout=60)
+                print(sa.path("192.0.2.2").dgid, conn.qp.state)
+        threading.Thread(target=late).start()
+    """)
+    assert (done.stdout, done.stderr) == ("::ffff:192.0.2.2 RTS\n", "")

@@ -47,7 +47,7 @@ def test_each_retry_after_a_loss_waits_longer_with_jitter(scheduler):
         scheduler.lost(query)
     assert waits[0] < waits[2] < waits[4] < waits[6]
     assert len(set(waits)) == 30
-    assert max(waits) <= 1.25 * _scheduler.LONGEST_WAIT
+    assert max(waits) <= 1.25 * _scheduler.MAX_WAIT
 
 
 def test_a_slow_sa_is_given_longer(scheduler):

@@ -41,7 +41,7 @@ def test_an_unrelated_run_loads_nothing_and_says_nothing(run):
         import sys
         def test_it():
             loaded = {name.split(".")[1] for name in sys.modules if name.startswith("ibpy.")}
-            assert loaded <= {"testing", "_errors", "_hooks"}
+            assert loaded <= {"testing", "_errors"}
             assert "cffi" not in sys.modules
     """)
     result.assert_outcomes(passed=1)

@@ -65,7 +65,9 @@ def test_the_post_that_could_overrun_a_shared_cq_is_refused(rdma_device, link):
     b.recv_batch([inbox] * 3).post()
     a.post_send(b"x")
     for post in lambda: a.post_send(b"x"), lambda: b.post_recv(inbox):
-        with pytest.raises(ibpy.QueueFull, match=f"{cq} could overrun: it holds 4.* 4 are owed"):
+        with pytest.raises(
+            ibpy.QueueFull, match=f"{cq} could overrun: it holds 4.* 4 are outstanding"
+        ):
             post()
     with pytest.raises(ibpy.Timeout):
         cq.wait(3, 0.2)

@@ -3,16 +3,18 @@
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import ibpy
-from ibpy import Gid, GidEntry, GidType, QPType, _hooks
+from ibpy import Gid, GidEntry, GidType, QPType
+from ibpy._paths import resolver
 from ibpy.lab._loopback import own_queues
 from ibpy.lab.soft import PortSpec, SoftFabric
-from ibpy.verbs._addressing import routing as _routing
 from ibpy.verbs._devices.port import Port
 from tests.links import deliver, pattern
+from tests.waiting import eventually
 
 
 def new_qp(device, kind=QPType.RC, **options):
@@ -46,15 +48,17 @@ def fabric():
 def sa(monkeypatch):
     """Answers every query with `sa.answer` changed into it, and records the P_Keys asked for."""
 
-    def resolve(_device, _port, source, peer, pkey):
-        resolve.pkeys.append(pkey)
-        lid = 10 + peer.guid - 0x20
-        path = ibpy.Path(sgid=source, dgid=peer, dlid=lid, pkey=pkey, mtu=4096, sl_source="sa")
-        return None if resolve.answer is None else replace(path, **resolve.answer)
+    async def query(request, _deadline, _fresh):
+        sa.pkeys.append(request.pkey)
+        if sa.answer is None:
+            raise ibpy.Timeout("the SA is silent")
+        path = replace(request.default_path(), dlid=10 + request.dgid.guid - 0x20, sl_source="sa")
+        return replace(path, **sa.answer)
 
-    resolve.answer, resolve.pkeys = {}, []
-    monkeypatch.setattr(_hooks, "path_resolver", resolve)
-    return resolve
+    sa = SimpleNamespace(answer={}, pkeys=[], query=query, cached=lambda _: None)
+    monkeypatch.setitem(vars(resolver), "_subnet", sa)
+    monkeypatch.setattr(resolver, "_warned", set())
+    return sa
 
 
 TABLE = [
@@ -173,8 +177,7 @@ def test_the_sas_path_reaches_the_qp_and_the_address_handle(fabric, sa):
     assert d.sender_of(received, inbox).ah.path.dlid == 10
 
 
-def test_without_an_sa_it_warns_once_and_takes_the_default(fabric, sa, monkeypatch):
-    monkeypatch.setattr(_routing, "_ports_without_sa", set())
+def test_without_an_sa_it_warns_once_and_takes_the_default(fabric, sa):
     sa.answer, (left, _) = None, fabric()
     a, b = new_qp(left), new_qp(left)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -213,21 +216,30 @@ def test_a_partition_is_never_crossed_in_silence(fabric, sa):
         reliable.connect(reliable.endpoint, path=usual.destination(usual.endpoint).ah.path)
 
 
-def test_a_datagram_follows_a_new_path_and_keeps_it_while_the_sa_is_silent(fabric, sa, monkeypatch):
-    monkeypatch.setattr(_routing, "_ports_without_sa", set())
+def test_a_datagram_follows_a_new_path_and_keeps_it_while_the_sa_is_silent(fabric, sa):
     left, _ = fabric()
     qp, seen = new_qp(left, QPType.UD), []
     for sa.answer in {"sl": 3}, {"sl": 3}, {"sl": 7}, None:
-        monkeypatch.setattr(_hooks, "subnet_changes", _hooks.subnet_changes + 1)
+        resolver.generation += 1
         seen.append(qp.destination(qp.endpoint))
         qp.destination(qp.endpoint)
-    assert (len(sa.pkeys), _routing._ports_without_sa) == (4, set())
+    assert (len(sa.pkeys), resolver._warned) == (4, set())
     assert [destination.ah.path.sl for destination in seen] == [3, 3, 7, 7]
     assert seen[0] is seen[1]
 
 
-def test_a_given_sl_needs_no_warning_about_the_sa(fabric, sa, monkeypatch):
-    monkeypatch.setattr(_routing, "_ports_without_sa", set())
+def test_after_a_change_a_post_keeps_the_old_path_until_the_new_one_is_known(fabric, sa):
+    sa.answer, (left, _) = {"sl": 3}, fabric()
+    qp = new_qp(left, QPType.UD)
+    assert qp._destination_for_post(qp.endpoint).ah.path.sl == 3
+    sa.answer = {"sl": 7}
+    resolver.generation += 1
+    assert qp._destination_for_post(qp.endpoint).ah.path.sl == 3
+    eventually(lambda: qp._destination_for_post(qp.endpoint).ah.path.sl == 7)
+    assert len(sa.pkeys) == 2
+
+
+def test_a_given_sl_needs_no_warning_about_the_sa(fabric, sa):
     sa.answer, (left, _) = None, fabric()
     qp = new_qp(left)
     with warnings.catch_warnings(action="error"):

@@ -223,7 +223,7 @@ def test_copies_reuse_a_bounded_pool(rc):
         a.post_send(bytes(1 << 20))
     a.send_cq.wait(3, PATIENCE)
     kept = [len(c) for c in a.pd._living_children() if isinstance(c, ibpy.MemoryRegion)]
-    assert 1 << 20 <= sum(kept) <= bounce.MOST_IDLE_BYTES
+    assert 1 << 20 <= sum(kept) <= bounce.MAX_IDLE_BYTES
 
 
 def test_a_raw_address_can_be_posted_but_not_viewed_or_inlined(rc):

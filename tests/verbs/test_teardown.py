@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import itertools
@@ -9,6 +10,8 @@ import pytest
 
 import ibpy
 from ibpy import Feature, QPType
+from tests.cm.support import EMULATED
+from tests.leaks import interrupt_everywhere, nothing_left_behind
 from tests.links import PATIENCE, one
 from tests.processes import descriptors, kernel_objects, memory_in_use, run_script
 
@@ -182,3 +185,21 @@ def test_cqs_that_were_waited_on_keep_one_descriptor_each(rdma_device):
         with pytest.raises(ibpy.Timeout):
             cq.wait(1, 0)
     assert descriptors() - before <= 100 + 2 * 32
+
+
+def test_ctrl_c_at_any_moment_of_making_objects_leaves_nothing(rdma_device_name):
+    def job():
+        with ibpy.open(rdma_device_name) as device:
+            pd, cq = device.alloc_pd(), device.create_cq(64)
+            made = pd.create_qp(ibpy.QPType.RC, send_cq=cq, recv_cq=cq), pd.alloc(64)
+            device.events().fileno()
+            with contextlib.suppress(ibpy.Timeout):
+                cq.wait(1, 0.0002)
+            return made
+
+    job()
+    gc.collect()
+    before = kernel_objects()
+    with nothing_left_behind(collect=True):
+        assert interrupt_everywhere(job, every=23 if EMULATED else 1) > 10
+    assert kernel_objects() == before

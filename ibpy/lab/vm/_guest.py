@@ -16,8 +16,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from ibpy._runtime import deadline_after, start_thread, time_left
-from ibpy._runtime.deadlines import next_sleep
+from ibpy._runtime import deadline_after, next_sleep, start_thread, time_left
 from ibpy.lab._errors import GuestCrash
 from ibpy.lab._process import Interrupted, Job, Signals, in_foreground, kill_daemon
 from ibpy.lab.vm import _agent as agent

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from ibpy.mad._wire import Address
 from ibpy.verbs import Gid
+
+if TYPE_CHECKING:
+    from ibpy.mad._agent import Agent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,15 +56,18 @@ Incoming: TypeAlias = tuple[bytes, Address, bool]
 """The MAD, its source, and whether it is a request of ours that the transport has given up on."""
 
 
+AgentFactory: TypeAlias = Callable[[int, int], "Agent"]
+"""Takes a class and its version."""
+
+
 class Transport(Protocol):
     """One thread receives, while any other may call the rest."""
 
     name: str
     has_rmpp: bool
-    is_simulated: bool
-    """This is ibsim, whose `status` stays what it was when the process started."""
 
-    def status(self) -> PortStatus: ...
+    def status(self, open_agent: AgentFactory) -> PortStatus:
+        """`open_agent` is for a transport that can learn it only by sending MADs."""
 
     def register(self, registration: Registration) -> int:
         """Returns the handle to send with."""

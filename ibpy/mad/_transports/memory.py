@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ibpy._errors import InvalidArgument
+from ibpy._runtime import WaitQueue, deadline_after
 from ibpy._text import in_range
 from ibpy.mad._driver import Driver
 from ibpy.mad._port import MadPort
-from ibpy.mad._transports.base import Incoming, Outgoing, PortStatus, Registration
+from ibpy.mad._transports.base import AgentFactory, Incoming, Outgoing, PortStatus, Registration
 from ibpy.mad._wire import RESPONSE_METHODS, Address
 from ibpy.verbs import Gid
 from ibpy.verbs._internal import DEFAULT_PKEY
@@ -90,7 +91,6 @@ class MemoryNetwork:
 
 class _MemoryTransport:
     has_rmpp = False
-    is_simulated = False
 
     def __init__(self, network: MemoryNetwork, status: PortStatus) -> None:
         self.name = status.name
@@ -98,14 +98,15 @@ class _MemoryTransport:
         self._lid = status.lid
         self._network = network
         self._queue: list[Incoming] = []
-        self._arrival = threading.Condition()
+        self._lock = threading.Lock()
+        self._receiver = WaitQueue()
 
     def deliver(self, packet: Incoming, overtake: int) -> None:
-        with self._arrival:
+        with self._lock:
             self._queue.insert(max(len(self._queue) - overtake, 0), packet)
-            self._arrival.notify()
+        self._receiver.wake_all()
 
-    def status(self) -> PortStatus:
+    def status(self, open_agent: AgentFactory) -> PortStatus:
         return self.current
 
     def register(self, registration: Registration) -> int:
@@ -122,8 +123,8 @@ class _MemoryTransport:
         return []
 
     def receive(self, timeout: float) -> list[Incoming]:
-        with self._arrival:
-            self._arrival.wait_for(lambda: self._queue, timeout)
+        self._receiver.wait(lambda: self._queue or None, deadline_after(timeout))
+        with self._lock:
             packets, self._queue = self._queue, []
         return packets
 

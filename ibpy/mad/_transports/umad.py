@@ -7,12 +7,18 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from ibpy._errors import NoDevice, VerbsError
 from ibpy.mad import _rmpp
-from ibpy.mad._transports.base import Incoming, Outgoing, PortStatus, Registration, state_name
-from ibpy.mad._transports.ibsim import SIMULATED_DEVICE, simulator
+from ibpy.mad._transports.base import (
+    AgentFactory,
+    Incoming,
+    Outgoing,
+    PortStatus,
+    Registration,
+    state_name,
+)
 from ibpy.mad._wire import MAD_SIZE, Address
 from ibpy.verbs import Gid
 from ibpy.verbs._internal import Library, ffi, is_embedded, lib
@@ -38,17 +44,11 @@ def _library() -> Library:
 
 def list_ports() -> list[PortStatus]:
     """Every port of every device that the kernel has, whether or not it may be opened."""
-    simulator.check()
-    if simulator.ports:
-        return simulator.ports
     names = ffi.new(f"char[{lib.UMAD_MAX_DEVICES}][{lib.UMAD_CA_NAME_LEN}]")
     count = _library().umad_get_cas_names(names, len(names))
     devices = [os.fsdecode(ffi.string(names[i])) for i in range(count)]
     # In a lab the embedded devices are in sysfs too, but they carry no MADs.
-    ports = [port for name in devices if not is_embedded(name) for port in _read_ports(name)]
-    if SIMULATED_DEVICE in devices:
-        simulator.ports = ports
-    return ports
+    return [port for name in devices if not is_embedded(name) for port in _read_ports(name)]
 
 
 def _read_ports(device: str) -> list[PortStatus]:
@@ -102,7 +102,7 @@ def _unpack_address(raw: bytes) -> Address:
     )
 
 
-class _Inbox:
+class _ReceiveBuffer:
     """Slots to receive into, each with room for a MAD of `room` bytes."""
 
     def __init__(self, slots: int, room: int) -> None:
@@ -124,52 +124,45 @@ class _Inbox:
             for _, status, _, _, length, source, mad in filled
         ]
 
-    def large_enough(self) -> _Inbox:
-        """After ENOSPC, an inbox for the message that did not fit."""
-        return _Inbox(1, _ENTRY.unpack_from(ffi.buffer(self._memory))[4])
+    def large_enough(self) -> _ReceiveBuffer:
+        """After ENOSPC, a buffer for the message that did not fit."""
+        return _ReceiveBuffer(1, _ENTRY.unpack_from(ffi.buffer(self._memory))[4])
 
 
 class UmadTransport:
-    """The kernel's umad device for one port, or ibsim's stand-in for it."""
+    """The kernel's umad device for one port."""
+
+    has_rmpp = True
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._device, _, number = name.rpartition(":")
-        self.is_simulated = self._device == SIMULATED_DEVICE
-        self.has_rmpp = not self.is_simulated
+        self._device, _, self._number = name.rpartition(":")
         umad = _library()
         self._calls = ffi.new(
             "struct ibpy_umad *",
             {"umad_send": umad.umad_send, "umad_recv": umad.umad_recv, "umad_poll": umad.umad_poll},
         )
         self._kernel_rmpp: set[int] = set()
-        self._inbox = _Inbox(_BATCH, MAD_SIZE)
-        self._fd = simulator.fd
-        if not self.is_simulated or self._fd < 0:
-            ffi.errno = 0
-            self._fd = umad.umad_open_port(os.fsencode(self._device), int(number))
-        if self._fd < 0:
-            self._explain_open_failure(ffi.errno or -self._fd)
-        if self.is_simulated:
-            simulator.fd = self._fd
+        self._buffer = _ReceiveBuffer(_BATCH, MAD_SIZE)
+        self._fd = self._open()
 
-    def _explain_open_failure(self, code: int) -> NoReturn:
-        what = f"cannot open the umad device of {self.name}"
+    def _open(self) -> int:
+        ffi.errno = 0
+        fd: int = _library().umad_open_port(os.fsencode(self._device), int(self._number))
+        if fd >= 0:
+            return fd
+        code, what = ffi.errno or -fd, f"cannot open the umad device of {self.name}"
         if code in (errno.EACCES, errno.EPERM):
             raise VerbsError(code, f"{what}: permission denied; run as root, or {UDEV_FIX}")
-        if self.is_simulated:
-            raise VerbsError(code, f"{what}; open it before changing the working directory")
         raise NoDevice(code, f"{what}: {os.strerror(code)}; run `modprobe ib_umad`")
 
-    def status(self) -> PortStatus:
-        for port in simulator.ports if self.is_simulated else _read_ports(self._device):
+    def status(self, open_agent: AgentFactory) -> PortStatus:
+        for port in _read_ports(self._device):
             if port.name == self.name:
                 return port
         raise NoDevice(errno.ENODEV, f"port {self.name} is gone")
 
     def register(self, registration: Registration) -> int:
-        if self.is_simulated and registration.mgmt_class in simulator.agents:
-            return simulator.agents[registration.mgmt_class]
         mask = sum(1 << method for method in registration.methods)
         attributes = {
             "mgmt_class": registration.mgmt_class,
@@ -187,16 +180,13 @@ class UmadTransport:
                 f"{self.name} refused an agent for class {registration.mgmt_class:#04x}: "
                 f"{os.strerror(code)}{hint}",
             )
-        if self.is_simulated:
-            simulator.agents[registration.mgmt_class] = handle[0]
         if registration.kernel_rmpp:
             self._kernel_rmpp.add(handle[0])
         return int(handle[0])
 
     def unregister(self, handle: int) -> None:
-        if not self.is_simulated:
-            self._kernel_rmpp.discard(handle)
-            _library().umad_unregister(self._fd, handle)
+        self._kernel_rmpp.discard(handle)
+        _library().umad_unregister(self._fd, handle)
 
     def send(self, packets: Sequence[Outgoing]) -> list[tuple[bytes, OSError]]:
         batch = bytearray()
@@ -226,17 +216,16 @@ class UmadTransport:
         return refusals
 
     def receive(self, timeout: float) -> list[Incoming]:
-        inbox = self._inbox
-        count = inbox.fill(self._calls, self._fd, int(timeout * 1000) + 1)
+        buffer = self._buffer
+        count = buffer.fill(self._calls, self._fd, int(timeout * 1000) + 1)
         if count == -errno.ENOSPC:  # a message that the kernel has reassembled
-            inbox = inbox.large_enough()
-            count = inbox.fill(self._calls, self._fd, 0)
+            buffer = buffer.large_enough()
+            count = buffer.fill(self._calls, self._fd, 0)
         if count in (-errno.EINTR, -errno.EAGAIN):
             return []
         if count < 0:
             raise VerbsError(-count, f"{self.name} cannot receive MADs: {os.strerror(-count)}")
-        return inbox.packets(count)
+        return buffer.packets(count)
 
     def close(self) -> None:
-        if not self.is_simulated:
-            _library().umad_close_port(self._fd)
+        _library().umad_close_port(self._fd)

@@ -38,12 +38,12 @@ class AddressHandle(Resource):
             fill_address(vector, device.port, path, gid_index)
             label = f"the address handle for {path.dgid}"
             try:
-                native = make(device._library, "ibv_create_ah", label, pd._native, vector)
+                make(self, device._library, "ibv_create_ah", label, pd._native, vector)
             except VerbsError as error:
                 if error.errno in UNREACHABLE:
                     error.strerror = f"{error.strerror}; {UNREACHABLE_HINT}"
                 raise
-            self._adopt(native, label, pd)
+            self._adopt(label, pd)
 
     def to(self, qp_num: int, qkey: int = DEFAULT_QKEY) -> _ring.Destination:
         """What `post_send` takes as `to`. A multicast group's `qp_num` is 0xFFFFFF."""

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import errno
-import sys
-import traceback
-import warnings
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
-from ibpy import _hooks
 from ibpy._errors import InvalidArgument, StateError
+from ibpy.verbs._addressing.resolver import PathRequest
 from ibpy.verbs._devices.port import GidEntry, Port, PortInfo, can_reach
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import LinkLayer
@@ -22,8 +18,6 @@ from ibpy.verbs._ring import Completion
 GRH_SIZE = 40
 
 _ROCE_TTL = 64
-_DEFAULT_LIFETIME = 15  # gives up on a silent peer after about two seconds
-_ports_without_sa: set[str] = set()
 
 
 def source_for(port: Port, info: PortInfo, peer: Gid, gid_index: int | None) -> GidEntry:
@@ -46,43 +40,15 @@ def pkey_for(port: Port, peer: Endpoint) -> int:
     return port._pkey_at(0) if same_partition(peer.pkey, DEFAULT_PKEY) else peer.pkey
 
 
-def path_to(
-    port: Port, info: PortInfo, source: Gid, peer: Endpoint, pkey: int, *, warn: bool = True
-) -> Path:
-    """The SA's path on InfiniBand, and otherwise one made from what the two ports say."""
+def path_request(
+    port: Port, peer: Endpoint, pkey: int | None, gid_index: int | None, traffic_class: int = 0
+) -> PathRequest:
+    source = source_for(port, port.require_active(), peer.gid, gid_index).gid
+    pkey = pkey or pkey_for(port, peer)
     port.pkey_index(pkey)  # an absent partition fails here, with the table, and not at the SA
-    if info.link_layer == LinkLayer.INFINIBAND:
-        resolve = _hooks.path_resolver
-        if resolve and (path := resolve(port.device.name, port.number, source, peer.gid, pkey)):
-            return path
-        if warn:
-            _warn_no_sa(port)
-    return Path(
-        dgid=peer.gid,
-        sgid=source,
-        dlid=peer.lid,
-        slid=info.lid,
-        mtu=min(info.active_mtu, peer.mtu),
-        pkey=pkey,
-        packet_lifetime=_DEFAULT_LIFETIME,
+    return PathRequest(
+        port, source, peer.gid, dlid=peer.lid, pkey=pkey, mtu=peer.mtu, traffic_class=traffic_class
     )
-
-
-def _warn_no_sa(port: Port) -> None:
-    if str(port) not in _ports_without_sa:
-        _ports_without_sa.add(str(port))
-        warnings.warn(
-            f"no subnet administrator answered on {port}, so paths use SL 0, whatever the "
-            "fabric's policy; run `ibpy doctor`, or pass path= or sl=",
-            RuntimeWarning,
-            stacklevel=_depth_of_caller(),
-        )
-
-
-def _depth_of_caller() -> int:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    inside = takewhile(lambda frame: frame.f_globals["__name__"].startswith("ibpy."), frames)
-    return 1 + len(list(inside))
 
 
 def with_overrides(path: Path, sl: int | None, traffic_class: int | None) -> Path:

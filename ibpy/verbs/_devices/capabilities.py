@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from dataclasses import dataclass, fields
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from ibpy._errors import NotSupported, VerbsError
@@ -94,7 +95,8 @@ def _try_feature(device: Device, feature: Feature) -> None:
             cq.resize(4)
         elif feature == Feature.DMABUF:
             try:  # only a driver that has the verb gets as far as the descriptor
-                make(device._library, "ibv_reg_dmabuf_mr", device, pd._native, 0, 4096, 0, -1, 0)
+                arguments = pd._native, 0, 4096, 0, -1, 0
+                make(SimpleNamespace(), device._library, "ibv_reg_dmabuf_mr", device, *arguments)
             except VerbsError as error:
                 if error.errno not in (errno.EBADF, errno.EINVAL):
                     raise

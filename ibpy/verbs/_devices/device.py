@@ -5,14 +5,17 @@ from __future__ import annotations
 import errno
 import os
 import threading
+from contextlib import suppress
 
-from ibpy._errors import InvalidArgument, NoDevice, NotSupported
+from ibpy._errors import ClosedError, InvalidArgument, NoDevice, NotSupported, VerbsError
+from ibpy._runtime import NO_SOURCE, Source, weak_method
 from ibpy._text import in_range, printable
 from ibpy.verbs._devices.capabilities import Capabilities, Limits
-from ibpy.verbs._devices.events import EventSource, EventStream
+from ibpy.verbs._devices.events import EventDispatcher, EventStream
 from ibpy.verbs._devices.loader import open_context
 from ibpy.verbs._devices.port import Port
 from ibpy.verbs._enums import Feature, PortState, Transport
+from ibpy.verbs._library import Library
 from ibpy.verbs._memory.pd import ProtectionDomain
 from ibpy.verbs._queues.channel import CompletionChannel
 from ibpy.verbs._queues.cq import CompletionQueue
@@ -29,18 +32,21 @@ class Device(Resource):
     comp_vectors: int
     """How many interrupt vectors CQs can be spread over."""
 
+    _library: Library
+    _event_source = NO_SOURCE
+
     def __init__(self, name: str, port: int | None, gid_index: int | None) -> None:
         self._gid_index = None if gid_index is None else in_range("gid_index", gid_index, 0, 255)
         self._shared_pd: ProtectionDomain | None = None
         self._lock = threading.RLock()
-        self._events = EventSource()
+        self._events = EventDispatcher()
         with self._creating():
-            self._library, info, context = open_context(name)
-            self._adopt(context, printable(name))
+            info = open_context(self, name)
+            self._adopt(printable(name))
             self.name, self.guid, self.transport = info.name, info.guid, info.transport
-            self.comp_vectors = context.num_comp_vectors
-            self._async_fd: int = context.async_fd
-            os.set_blocking(self._async_fd, False)
+            self.comp_vectors = self._native.num_comp_vectors
+            os.set_blocking(self._native.async_fd, False)
+            self._event_source = Source(self._native.async_fd, weak_method(self._read_events))
             self._capabilities = Capabilities(self)
             self.limits = self._capabilities.limits
             self._port_number = self._choose_port(port)
@@ -109,10 +115,10 @@ class Device(Resource):
     def _lacks(self, what: str) -> NotSupported:
         return NotSupported(errno.EOPNOTSUPP, f"{what}: not supported by {self}")
 
-    def _within_limit(self, name: str, value: int, lowest: int, most: int) -> int:
+    def _within_limit(self, name: str, value: int, lowest: int, limit: int) -> int:
         number = in_range(name, value, lowest, 2**63)
-        if number > most:
-            raise InvalidArgument(f"{name} is {number}, but {self} allows at most {most}")
+        if number > limit:
+            raise InvalidArgument(f"{name} is {number}, but {self} allows at most {limit}")
         return number
 
     def _choose_port(self, wanted: int | None) -> int:
@@ -125,6 +131,15 @@ class Device(Resource):
             raise NoDevice(errno.ENODEV, f"{self} has no port {wanted}; choose from {numbers}")
         return wanted
 
+    def _read_events(self) -> None:
+        with suppress(ClosedError):
+            self._events.read(self)
+
+    def _require_working(self) -> None:
+        if self._events.device_failed:
+            raise VerbsError(errno.EIO, f"{self} has failed; close it and open it again")
+
     def _free(self) -> None:
+        self._event_source.close()
         self._shared_pd = None
         self._destroy_native(self._library, "ibv_close_device")

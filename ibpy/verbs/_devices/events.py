@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import select
 import threading
 import weakref
 from collections import deque
@@ -9,11 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ibpy._errors import Timeout
+from ibpy._errors import Timeout, system_errors
+from ibpy._runtime import EventFd, WaitQueue, checkpoint, deadline_after
 from ibpy.verbs._enums import EventType
+from ibpy.verbs._failures import qp_observers
 from ibpy.verbs._resource import Resource
 from ibpy.verbs._shim import lib
-from ibpy.verbs._waiting import Sleeper, WaitingRoom, deadline_after
 
 if TYPE_CHECKING:
     from ibpy.verbs._devices.device import Device
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
     from ibpy.verbs._queues.qp import QueuePair
     from ibpy.verbs._queues.srq import SharedReceiveQueue
 
-MOST_UNREAD = 1024
+MAX_UNREAD = 1024
 
 _TYPES = {event_type.value: event_type for event_type in EventType}
 _ABOUT_A_PORT = {
@@ -32,6 +35,11 @@ _ABOUT_A_PORT = {
     EventType.SM_CHANGE,
     EventType.CLIENT_REREGISTER,
     EventType.GID_CHANGE,
+}
+_QP_FAILURES = {
+    EventType.QP_FATAL: "the device cannot go on with it, perhaps because its CQ has failed",
+    EventType.QP_REQ_ERR: "the peer sent a request that it cannot carry out",
+    EventType.QP_ACCESS_ERR: "the peer used a key that is stale, or does not allow that access",
 }
 
 
@@ -51,13 +59,14 @@ class _Unread(NamedTuple):
     subject: Callable[[], Resource | None] | None  # weak, so that an unread event pins nothing
 
 
-class EventSource:
+class EventDispatcher:
     """A device's events, and the failures that they have reported."""
 
     def __init__(self) -> None:
         self.device_failed = False
         self.overrun: weakref.WeakSet[Resource] = weakref.WeakSet()
-        self._unclaimed: deque[_Unread] = deque(maxlen=MOST_UNREAD)
+        self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
+        self._unclaimed: deque[_Unread] = deque(maxlen=MAX_UNREAD)
         self._lock = threading.RLock()
 
     def read(self, device: Device) -> None:
@@ -65,26 +74,35 @@ class EventSource:
         with device._hold(), self._lock:
             while (taken := lib.shim_take_event(device._native, get, ack)).type >= 0:
                 if (event_type := _TYPES.get(taken.type)) in _ABOUT_A_PORT:
-                    self._spread(device, _Unread(_TYPES[taken.type], taken.port, None))
+                    self._dispatch(device, _Unread(_TYPES[taken.type], taken.port, None))
                 elif event_type is not None:
                     subject = device._children.get(taken.subject)
-                    self._spread(device, _Unread(event_type, None, subject))
+                    self._dispatch(device, _Unread(event_type, None, subject))
+            if taken.type not in (-errno.EAGAIN, -errno.EINTR) and not self.device_failed:
+                self._dispatch(device, _Unread(EventType.DEVICE_FATAL, None, None))  # it is gone
 
-    def hand_over_unclaimed(self, stream: EventStream) -> None:
+    def subscribe(self, stream: EventStream) -> None:
         with self._lock:
+            self._streams.add(stream)
             while self._unclaimed:
                 stream._deliver(self._unclaimed.popleft())
 
-    def _spread(self, device: Device, event: _Unread) -> None:
-        children = device._living_children()
+    def _dispatch(self, device: Device, event: _Unread) -> None:
+        subject = event.subject() if event.subject else None
         if event.type == EventType.DEVICE_FATAL:
             self.device_failed = True
-            for child in children:
+            for child in device._living_children():
                 child._wake()
-        elif event.type == EventType.CQ_ERR and (cq := event.subject and event.subject()):
-            self.overrun.add(cq)
-            cq._wake()
-        streams = [child for child in children if isinstance(child, EventStream)]
+            for (device_key, _), each in qp_observers.copy().items():
+                if device_key == device._key:
+                    each.qp_failed(event.type, f"{device} has failed")
+        elif event.type == EventType.CQ_ERR and subject is not None:
+            self.overrun.add(subject)
+            subject._wake()
+        elif event.type in _QP_FAILURES and subject is not None:
+            description = f"{event.type}: {_QP_FAILURES[event.type]}"
+            cast("QueuePair", subject)._report_failure(event.type, description)
+        streams = [stream for stream in list(self._streams) if not stream.closed]
         for stream in streams:
             stream._deliver(event)
         if not streams:
@@ -99,25 +117,32 @@ class EventStream(Resource):
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._unread: deque[_Unread] = deque(maxlen=MOST_UNREAD)
+        self._unread: deque[_Unread] = deque(maxlen=MAX_UNREAD)
+        self._waiters = WaitQueue(device._event_source)
+        self._descriptors: tuple[select.epoll, EventFd] | None = None  # made by `fileno`
         with self._creating(device):
-            self._signals = [Sleeper(device._async_fd)]  # emptied to close its descriptors
-            self._room = WaitingRoom(self._signals[0].fileno())
-            self._adopt(None, f"an event stream of {device}")
-        device._events.hand_over_unclaimed(self)
+            self._adopt(f"an event stream of {device}")
+        device._events.subscribe(self)
 
     def fileno(self) -> int:
         """A descriptor that is readable whenever `poll` has an event."""
-        with self._hold():
-            return self._signals[0].fileno()
+        with self._hold(), self._device._events._lock, system_errors("cannot make a descriptor"):
+            if not self._descriptors:
+                either, has_unread = select.epoll(), EventFd()
+                for fd in self._device._event_source.fd, has_unread.fileno():
+                    either.register(fd, select.EPOLLIN)
+                if self._unread:
+                    has_unread.set()
+                self._descriptors = either, has_unread
+            return self._descriptors[0].fileno()
 
     def poll(self) -> Event | None:
         """The next event, or None if there is none yet."""
         with self._hold(), self._device._events._lock:
             self._device._events.read(self._device)
             event = self._unread.popleft() if self._unread else None
-            if not self._unread:
-                self._signals[0].silence()
+            if self._descriptors and not self._unread:
+                self._descriptors[1].clear()
         if event is None:
             return None
         subject = event.subject and event.subject()
@@ -125,13 +150,13 @@ class EventStream(Resource):
 
     def get(self, timeout: float | None = None) -> Event:
         """Waits for the next event, or raises Timeout."""
-        event = self._room.wait(self, lambda _: self.poll(), deadline_after(timeout))
-        return self._or_timeout(event, timeout)
+        return self._or_timeout(self._waiters.wait(self.poll, deadline_after(timeout)), timeout)
 
     async def get_async(self, timeout: float | None = None) -> Event:
         """`get` for asyncio. Cancelling it loses nothing."""
-        event = await self._room.wait_async(self, lambda _: self.poll(), deadline_after(timeout))
-        return self._or_timeout(event, timeout)
+        deadline = deadline_after(timeout)
+        await checkpoint()
+        return self._or_timeout(await self._waiters.wait_async(self.poll, deadline), timeout)
 
     def _or_timeout(self, event: Event | None, timeout: float | None) -> Event:
         if event is None:
@@ -140,12 +165,12 @@ class EventStream(Resource):
 
     def _deliver(self, event: _Unread) -> None:
         self._unread.append(event)
-        for signal in self._signals.copy():
-            signal.ring()
+        if descriptors := self._descriptors:
+            descriptors[1].set()
+        self._wake()
 
     def _wake(self) -> None:
-        self._room.wake()
+        self._waiters.wake_all()
 
     def _free(self) -> None:
-        self._room.close()
-        self._signals.clear()
+        self._descriptors = None

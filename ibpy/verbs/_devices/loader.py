@@ -11,15 +11,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
-from ibpy._errors import NoDevice, NotSupported
+from ibpy._errors import NoDevice, NotSupported, VerbsError
 from ibpy._text import printable, quoted
 from ibpy.verbs import _shim
 from ibpy.verbs._enums import Transport
 from ibpy.verbs._failures import make
 from ibpy.verbs._library import Library
 from ibpy.verbs._shim import ffi, lib
+
+if TYPE_CHECKING:
+    from ibpy.verbs._devices.device import Device
 
 HOW_TO_GET_A_DEVICE = (
     "name the embedded device (IBPY_DEVICE=soft0), or run under `ibpy lab run --on host` or "
@@ -70,27 +74,26 @@ def hides_pages_from_children(library: Library) -> bool:
 
 @contextmanager
 def _listed(library: Library) -> Iterator[dict[DeviceInfo, Any]]:
-    count = ffi.new("int *")
-    ffi.errno = 0
-    natives = library.ibv_get_device_list(count)
-    if not natives:
-        if ffi.errno not in (0, errno.ENOSYS):  # ENOSYS: the kernel has no RDMA support
-            raise NoDevice(ffi.errno, f"cannot list RDMA devices: {os.strerror(ffi.errno)}")
-        yield {}
-        return
+    count, listing = ffi.new("int *"), SimpleNamespace(_native=None)
     try:
-        yield {
-            DeviceInfo(
-                os.fsdecode(ffi.string(native.name)),
-                int.from_bytes(
-                    ffi.buffer(ffi.new("__be64 *", library.ibv_get_device_guid(native)))
-                ),
-                Transport(native.transport_type),
-            ): native
-            for native in natives[0 : count[0]]
-        }
+        try:
+            natives = make(listing, library, "ibv_get_device_list", "this host", count)[
+                0 : count[0]
+            ]
+        except VerbsError as error:
+            if ffi.errno not in (0, errno.ENOSYS):  # ENOSYS: the kernel has no RDMA support
+                cause = os.strerror(error.errno or errno.EIO)
+                raise NoDevice(error.errno, f"cannot list RDMA devices: {cause}") from None
+            natives = []
+        yield {_describe(library, native): native for native in natives}
     finally:
-        library.ibv_free_device_list(natives)
+        if listing._native:
+            library.ibv_free_device_list(listing._native)
+
+
+def _describe(library: Library, native: Any) -> DeviceInfo:
+    guid = int.from_bytes(ffi.buffer(ffi.new("__be64 *", library.ibv_get_device_guid(native))))
+    return DeviceInfo(os.fsdecode(ffi.string(native.name)), guid, Transport(native.transport_type))
 
 
 def devices() -> list[DeviceInfo]:
@@ -113,13 +116,16 @@ def _libraries_for(name: str) -> Iterator[Library]:
         yield _embedded_library()
 
 
-def open_context(name: str) -> tuple[Library, DeviceInfo, Any]:
+def open_context(device: Device, name: str) -> DeviceInfo:
+    """Sets the device's library and its native context."""
     known: set[str] = set()
     for library in _libraries_for(name):
         with _listed(library) as listed:
             for info, native in listed.items():
                 if info.name == name:
-                    return library, info, make(library, "ibv_open_device", name, native)
+                    device._library = library
+                    make(device, library, "ibv_open_device", name, native)
+                    return info
                 known.add(printable(info.name))
     choices = f"choose from {', '.join(sorted(known))}" if known else HOW_TO_GET_A_DEVICE
     raise NoDevice(errno.ENODEV, f"there is no RDMA device {quoted(name)}; {choices}")

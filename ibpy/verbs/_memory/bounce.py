@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from ibpy.verbs._memory.buffers import Buffer
     from ibpy.verbs._memory.pd import ProtectionDomain
 
-MOST_IDLE_BYTES = 2 << 20
+MAX_IDLE_BYTES = 2 << 20
 _LONG_COPY = 1 << 16
 
 
 class BouncePool:
-    """Regions in power-of-two sizes, kept for reuse up to MOST_IDLE_BYTES."""
+    """Regions in power-of-two sizes, kept for reuse up to MAX_IDLE_BYTES."""
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[MemoryRegion]] = defaultdict(list)
@@ -37,7 +37,7 @@ class BouncePool:
             require_plain_data(source)
             length = source.nbytes
             region = self._take(pd, length)
-            loan = _Loan(self, region, length)
+            bounce = _BounceBuffer(self, region, length)
             if not source.c_contiguous:
                 region.view[:length] = source.tobytes()
             elif length >= _LONG_COPY:
@@ -45,11 +45,11 @@ class BouncePool:
                     lib.memcpy(ffi.cast("void *", region.address), start, length)  # frees the GIL
             elif length:
                 region.view[:length] = source.cast("B")
-        return loan
+        return bounce
 
-    def take_back(self, region: MemoryRegion) -> None:
+    def put(self, region: MemoryRegion) -> None:
         size = len(region)
-        if region.closed or self._idle_bytes + size > MOST_IDLE_BYTES:
+        if region.closed or self._idle_bytes + size > MAX_IDLE_BYTES:
             region.close()
         else:
             self._idle_bytes += size
@@ -60,7 +60,7 @@ class BouncePool:
         self._idle_bytes = 0
 
     def _take(self, pd: ProtectionDomain, length: int) -> MemoryRegion:
-        if length > MOST_IDLE_BYTES:
+        if length > MAX_IDLE_BYTES:
             return allocate(pd, length, Access(0))
         size = max(mmap.PAGESIZE, 1 << (length - 1).bit_length())
         try:
@@ -71,7 +71,7 @@ class BouncePool:
         return region
 
 
-class _Loan(_ring.Region):
+class _BounceBuffer(_ring.Region):
     def __init__(self, pool: BouncePool, region: MemoryRegion, length: int) -> None:
         self._pool, self._region, self._region_hold = pool, region, region._hold()
         self._describe(region.address, length, region.lkey, False, True)
@@ -83,4 +83,4 @@ class _Loan(_ring.Region):
     def _destroy(self) -> None:
         self._region_hold.release()
         if pool := vars(self).pop("_pool", None):  # once, even if Ctrl-C brings us here again
-            pool.take_back(self._region)
+            pool.put(self._region)

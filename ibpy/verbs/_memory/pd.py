@@ -37,8 +37,8 @@ class ProtectionDomain(Resource):
         self.device = device
         self._bounce = BouncePool()
         with self._creating(device):
-            native = make(device._library, "ibv_alloc_pd", device, device._native)
-            self._adopt(native, f"PD {next(_numbers)} on {device}")
+            make(self, device._library, "ibv_alloc_pd", device, device._native)
+            self._adopt(f"PD {next(_numbers)} on {device}")
 
     def register(self, buffer: Buffer, access: Access | None = None) -> MemoryRegion:
         """Registers any contiguous buffer, without a copy.
@@ -108,10 +108,13 @@ class ProtectionDomain(Resource):
         """Makes a receive queue that many QPs can share."""
         return SharedReceiveQueue(self, max_wr, max_sge)
 
-    def create_ah(self, path: Path | Endpoint) -> AddressHandle:
-        """Makes an address handle for a path, or for the path that `qp.connect` would choose."""
+    def create_ah(self, path: Path | Endpoint, *, timeout: float | None = None) -> AddressHandle:
+        """Makes an address handle for a path, or for the path that `qp.connect` would choose.
+
+        For an endpoint it may wait for the SA or for a route, as `qp.connect` does.
+        """
         if isinstance(path, Endpoint):
-            path = choose_path(self.device.port, path)
+            path = choose_path(self.device.port, path, timeout=timeout)
         expect("path", path, Path)
         return AddressHandle(self, path)
 

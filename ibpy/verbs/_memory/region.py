@@ -54,7 +54,7 @@ class MemoryRegion(Resource, _ring.Region):
             self._buffer, self._length, self.rkey = source.buffer, source.length, native.rkey
             mapped = source.buffer is not None and iova == source.address
             self._describe(iova, source.length, native.lkey, Access.LOCAL_WRITE in access, mapped)
-            self._adopt(native, f"region {native.lkey:#x} ({format_size(source.length)})", pd)
+            self._adopt(f"region {native.lkey:#x} ({format_size(source.length)})", pd)
 
     @property
     def view(self) -> memoryview:
@@ -78,9 +78,10 @@ class MemoryRegion(Resource, _ring.Region):
         pd, library, length = self.pd, self.pd.device._library, source.length
         if source.dmabuf is not None:
             arguments = source.address, length, iova, source.dmabuf, self.access
-            return make(library, "ibv_reg_dmabuf_mr", pd, pd._native, *arguments)
+            return make(self, library, "ibv_reg_dmabuf_mr", pd, pd._native, *arguments)
         start = ffi.cast("void *", source.address)
         return make(
+            self,
             library,
             "ibv_reg_mr_iova2",
             pd,

@@ -42,9 +42,9 @@ class MemoryWindow(Resource):
         self.pd, self.type = pd, type
         self._bound_through: QueuePair | None = None
         with self._creating(pd):
-            native = make(lib, "ibv_alloc_mw", pd, pd._native, type)
+            native = make(self, lib, "ibv_alloc_mw", pd, pd._native, type)
             self.rkey = native.rkey
-            self._adopt(native, f"window {native.rkey:#x}", pd)
+            self._adopt(f"window {native.rkey:#x}", pd)
 
     def _bind(
         self,

@@ -6,11 +6,11 @@ import errno
 import itertools
 import threading
 import time
-from collections.abc import Collection
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ibpy._errors import InvalidArgument, NotSupported, Timeout, VerbsError
+from ibpy._runtime import WaitQueue, checkpoint, deadline_after
 from ibpy._text import in_range
 from ibpy.verbs import _ring
 from ibpy.verbs._enums import Feature
@@ -19,7 +19,6 @@ from ibpy.verbs._queues.channel import CompletionChannel
 from ibpy.verbs._resource import Resource, expect
 from ibpy.verbs._ring import Completion
 from ibpy.verbs._shim import ffi, lib
-from ibpy.verbs._waiting import deadline_after
 
 if TYPE_CHECKING:
     from ibpy.verbs._devices.device import Device
@@ -56,11 +55,13 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         self.channel = channel or device.create_channel()
         self._owns_channel = channel is None
         self._timestamps = timestamps
+        self._waiters = WaitQueue(*self.channel._waiters.sources)
         self._resizing = threading.Lock()
         try:
             with self._creating(device, self.channel):
                 self._set_size(size, timestamps)
-                self._adopt(self._make(size, vector), f"CQ {next(_numbers)} on {device}")
+                self._make(size, vector)
+                self._adopt(f"CQ {next(_numbers)} on {device}")
         except BaseException:
             self._close_own_channel()
             raise
@@ -80,7 +81,7 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         if taken is None and spin:
             taken = self._spin_until(n, check, deadline)
         elif taken is None:
-            taken = self.channel._room.wait(self, partial(self._attempt, n, check), deadline)
+            taken = self._waiters.wait(partial(self._attempt, n, check), deadline)
         return self._outcome(taken, n, timeout, check)
 
     async def wait_async(
@@ -88,10 +89,10 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
     ) -> list[Completion]:
         """`wait` for asyncio. Cancelling it loses nothing."""
         deadline = deadline_after(timeout)
+        await checkpoint()
         taken = self._take_now(n, check)
         if taken is None:
-            attempt = partial(self._attempt, n, check)
-            taken = await self.channel._room.wait_async(self, attempt, deadline)
+            taken = await self._waiters.wait_async(partial(self._attempt, n, check), deadline)
         return self._outcome(taken, n, timeout, check)
 
     def resize(self, size: int) -> None:
@@ -117,32 +118,26 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         with self._hold():
             call(lib, "shim_moderate_cq", self, self._native, count, microseconds)
 
-    def _make(self, size: int, vector: int) -> Any:
+    def _make(self, size: int, vector: int) -> None:
         device, context, pins = self.device, self.device._native, size * _ENTRY_SIZE
         events = self.channel._native, vector
         if self._timestamps:
-            return make(
-                lib, "shim_create_timestamped_cq", device, context, size, *events, pins=pins
-            )
-        library = device._library
-        return make(library, "ibv_create_cq", device, context, size, ffi.NULL, *events, pins=pins)
+            make(self, lib, "shim_create_timestamped_cq", device, context, size, *events, pins=pins)
+        else:
+            arguments = context, size, ffi.NULL, *events
+            make(self, device._library, "ibv_create_cq", device, *arguments, pins=pins)
 
     def _take_now(self, n: int, check: bool) -> list[Completion] | None:
         if type(n) is not int or not 0 <= n <= self.size:
             in_range(f"n, for a wait on {self},", n, 0, self.size)
         return self._take_all(n, check)
 
-    def _attempt(self, n: int, check: bool, ready: Collection[int]) -> list[Completion] | None:
+    def _attempt(self, n: int, check: bool) -> list[Completion] | None:
         """Arming promises an event only for later completions, so a look always follows it."""
-        if ready:
-            self._require_open()
-            if self.channel._fd in ready:
-                self.channel._absorb_event(self)
-            if (taken := self._take_all(n, check)) is not None:
-                return taken
-        self.arm()
         if (taken := self._take_all(n, check)) is None:
-            self._check_health(ready)
+            self.arm()
+            if (taken := self._take_all(n, check)) is None:
+                self._require_working()
         return taken
 
     def _spin_until(self, n: int, check: bool, deadline: float) -> list[Completion] | None:
@@ -151,11 +146,12 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
             if (taken := self._take_all(n, check)) is not None or time.monotonic() >= deadline:
                 break
             if spins % _SPINS_PER_EVENT_CHECK == 0:
-                self._check_health([self.device._async_fd])
+                self.device._read_events()
+                self._require_working()
         return taken
 
-    def _check_health(self, ready: Collection[int]) -> None:
-        self.channel._check_device(ready)
+    def _require_working(self) -> None:
+        self.device._require_working()
         if self in self.device._events.overrun:
             raise VerbsError(errno.EOVERFLOW, f"{self} has overrun and is unusable; make a new one")
 
@@ -165,22 +161,17 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         if taken is None:
             raise Timeout(f"{self} had {self._ready} of {n} completions after {timeout} s")
         if check:
-            check_completions(taken)
+            check_completions(taken, self.device._key)
         return taken
-
-    def _announce(self) -> None:
-        """Stands in for the event of a completion that did not come from the device."""
-        self.channel._passed_on[self._key] = None
-        self._wake()
 
     def _close_own_channel(self) -> None:
         if self._owns_channel:
             self.channel.close()
 
     def _wake(self) -> None:
-        self.channel._wake()
+        self._waiters.wake_all()
 
     def _free(self) -> None:
         self._destroy_native(self.device._library, "ibv_destroy_cq")
-        self.channel._passed_on.pop(self._key, None)
+        self.channel._unclaimed.pop(self._key, None)
         self._close_own_channel()

@@ -14,11 +14,12 @@ from ibpy._text import in_range, quoted
 from ibpy.verbs import _ring
 from ibpy.verbs._addressing.ah import AddressHandle
 from ibpy.verbs._addressing.destinations import Destinations
-from ibpy.verbs._addressing.routing import GRH_SIZE, path_back
+from ibpy.verbs._addressing.resolver import PathRequest
+from ibpy.verbs._addressing.routing import GRH_SIZE, path_back, path_request
 from ibpy.verbs._devices.port import Port
 from ibpy.verbs._endpoint import Endpoint, qp_type_of
-from ibpy.verbs._enums import Access, Feature, Opcode, QPState, QPType, Transport
-from ibpy.verbs._failures import call, error_code
+from ibpy.verbs._enums import Access, EventType, Feature, Opcode, QPState, QPType, Status, Transport
+from ibpy.verbs._failures import call, describe_failure, error_code, qp_observers
 from ibpy.verbs._identifiers import Gid, GidLike, parse_pkey
 from ibpy.verbs._memory.region import MemoryRegion
 from ibpy.verbs._memory.window import MemoryWindow
@@ -95,7 +96,7 @@ class QueuePair(Resource, _ring.QueuePair):
         with self._creating(device, pd, send_cq, recv_cq, *filter(None, [srq])):
             native = make_qp(self, shape)
             self.qp_num = native.qp_num
-            self._adopt(native, f"{self.type} QP {self.qp_num:#x} on {device}", pd)
+            self._adopt(f"{self.type} QP {self.qp_num:#x} on {device}", pd)
             self._make_queues(
                 send_cq, recv_cq, srq, self.max_send_wr, self.max_recv_wr, self.max_send_sge,
                 device.limits.max_sge_rd or self.max_send_sge, self.max_recv_sge,
@@ -141,13 +142,17 @@ class QueuePair(Resource, _ring.QueuePair):
         rnr_retry: int = 7,
         min_rnr_timer: int = 12,
         max_rd_atomic: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Makes it ready to talk to `endpoint`. On UD this only sets where sends go by default.
 
-        What is not given is chosen: the path by the SA on InfiniBand, the smaller MTU, and
-        `ack_timeout` (4.096 µs * 2 ** n) from the path. `rnr_retry=7` waits for ever for the peer
-        to post a receive; rxe reads `retry_count=7` the same way. `path` and `query` show the
-        result.
+        What is not given is chosen: the path by the SA on InfiniBand and by rdma_cm's route on
+        RoCE, the smaller MTU, and `ack_timeout` (4.096 µs * 2 ** n) from the path. `rnr_retry=7`
+        waits for ever for the peer to post a receive; rxe reads `retry_count=7` the same way.
+        `path` and `query` show the result.
+
+        Without `path` it may wait for up to `timeout` seconds, by default 5 for the SA and 0.6
+        for a route. If no answer comes it takes SL 0.
 
         Raises:
             StateError: the port is not active, or lacks the GID or P_Key, or the QP is connected.
@@ -165,7 +170,12 @@ class QueuePair(Resource, _ring.QueuePair):
                 if gid_index is not None:
                     self._gid_index = self._port.select_gid(index=gid_index).index
                 path = self._path_to(
-                    endpoint, path=path, sl=sl, mtu=mtu, traffic_class=traffic_class
+                    endpoint,
+                    path=path,
+                    sl=sl,
+                    mtu=mtu,
+                    traffic_class=traffic_class,
+                    timeout=timeout,
                 )
                 self._connect_along(path, endpoint, retries)
             except BaseException:
@@ -267,18 +277,22 @@ class QueuePair(Resource, _ring.QueuePair):
             self._multicast("ibv_detach_mcast", gid, mlid)
             self._groups.remove((gid, mlid))
 
-    def destination(self, to: Endpoint | None = None) -> Destination:
-        """Where a UD send with that `to` goes. The newest 1,024 are kept, to save the look-up."""
-        if self.type != QPType.UD:
-            raise InvalidArgument(f"{self} sends only to its peer; to= is for UD")
-        if to is not None and not isinstance(to, Endpoint):
-            raise TypeError(f"to must be an Endpoint or ah.to(qp_num, qkey), not {quoted(to)}")
-        if known := self._destinations.default if to is None else self._destinations.get(to):
-            return known
+    def destination(
+        self, to: Endpoint | None = None, *, timeout: float | None = None
+    ) -> Destination:
+        """Where a UD send with that `to` goes. The newest 1,024 are kept, to save the look-up.
+
+        It may wait for the SA or for a route, as `connect` does. A post to an endpoint that was not
+        looked up waits for the SA for at most 0.25 s, and never for a route: it takes SL 0, and
+        later posts take the path that is found meanwhile.
+        """
         if to is None:
-            raise InvalidArgument(f"a send on {self} needs to=, or a connect() before it")
-        with self._hold(), self._lock:
-            return self._destinations.renew(to, self._path_to, self._reach)
+            return self._destination_for_post(to)
+        self._check_destination(to)
+        if known := self._destinations.current(to, posting=False):
+            return known
+        with self._hold():
+            return self._destinations.resolve(self, to, timeout)
 
     def sender_of(self, received: Completion, piece: Piece | MemoryRegion) -> Destination:
         """Where to answer a datagram that arrived in `piece`. Keep it for further answers."""
@@ -312,7 +326,7 @@ class QueuePair(Resource, _ring.QueuePair):
             return qp_attributes.query(self._library, self._native, self)
 
     def _modify_raw(self, attributes: Any, mask: int) -> None:
-        """`ibv_modify_qp`, with the ring's books kept in step."""
+        """`ibv_modify_qp`, and what the ring must know of it."""
         resetting = mask & qp_attributes.STATE and attributes.qp_state == QPState.RESET
         with self._hold(), self._lock:
             if resetting:
@@ -355,30 +369,61 @@ class QueuePair(Resource, _ring.QueuePair):
         gid = ffi.new("union ibv_gid *", {"raw": bytes(group)})
         call(self._library, verb, f"{self} and group {group}", self._native, gid, mlid)
 
-    def _path_to(self, peer: Endpoint, **choices: Any) -> Path:
+    def _check_peer(self, peer: Endpoint) -> None:
         expect("the peer", peer, Endpoint)
         if peer.qp_type != self.type:
             raise InvalidArgument(f"{self} cannot talk to {peer}; both must be of one type")
+
+    def _check_destination(self, to: Endpoint | None) -> None:
+        if self.type != QPType.UD:
+            raise InvalidArgument(f"{self} sends only to its peer; to= is for UD")
+        if to is not None and not isinstance(to, Endpoint):
+            raise TypeError(f"to must be an Endpoint or ah.to(qp_num, qkey), not {quoted(to)}")
+
+    def _path_request(self, peer: Endpoint) -> PathRequest:
+        self._check_peer(peer)
+        return path_request(self._port, peer, self._pkey, self._gid_index)
+
+    def _path_to(self, peer: Endpoint, **choices: Any) -> Path:
+        self._check_peer(peer)
         port, gid_index = self._port, self._gid_index
         return qp_connect.choose_path(port, peer, pkey=self._pkey, gid_index=gid_index, **choices)
 
     def _connect_along(self, path: Path, peer: Endpoint, retries: qp_connect.Retries) -> None:
         if self.type == QPType.UD:
-            self._destinations.default, self.path = self._reach(path, peer), path
+            self._destinations.default, self.path = self._destination_along(path, peer), path
             return
         to_rtr, to_rts = qp_connect.steps(self._port, self._psn, peer, path, retries)
         self.modify(QPState.RTR, **to_rtr)
         self.modify(QPState.RTS, **to_rts)
 
-    def _reach(self, path: Path, peer: Endpoint) -> Destination:
+    def _destination_along(self, path: Path, peer: Endpoint) -> Destination:
         qp_connect.require_one_partition(self, path, peer)
         return AddressHandle(self.pd, path, self._gid_index).to(peer.qp_num, peer.qkey)
+
+    def _report_failure(self, code: Status | EventType, description: str) -> None:
+        if observer := qp_observers.get((self.pd.device._key, self.qp_num)):
+            observer.qp_failed(code, description)
 
     def _require_own_receives(self) -> None:
         if self.srq is not None:
             raise InvalidArgument(f"{self} receives through {self.srq}; post receives there")
 
-    # The ring calls the following when a post leaves its fast path.
+    # The ring calls the following when a post or a poll leaves its fast path.
+
+    def _destination_for_post(self, to: Endpoint | None) -> Destination:
+        self._check_destination(to)
+        if to is None:
+            if not self._destinations.default:
+                raise InvalidArgument(f"a send on {self} needs to=, or a connect() before it")
+            return self._destinations.default
+        if known := self._destinations.current(to, posting=True):
+            return known
+        with self._hold():
+            return self._destinations.resolve_for_post(self, to)
+
+    def _request_failed(self, opcode: Opcode, status: Status) -> None:
+        self._report_failure(status, describe_failure(opcode, status))
 
     def _require_can_send(self, length: int) -> None:
         with self._hold(), self._lock:
@@ -404,8 +449,8 @@ class QueuePair(Resource, _ring.QueuePair):
         with suppress(ClosedError), self._hold(), self._lock:
             if self.pd.device.transport == Transport.IWARP:
                 self._flush_in_software()
-                self.send_cq._announce()
-                self.recv_cq._announce()
+                for cq in self.send_cq, self.recv_cq:
+                    cq.channel._deliver(cq)  # in place of the event that the device would raise
             elif (state := self.state) == QPState.ERR:
                 self._modify_raw(*qp_attributes.to_error())
             else:

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ibpy._errors import InvalidArgument, StateError
+from ibpy._runtime import run_blocking
 from ibpy._text import in_range
-from ibpy.verbs._addressing.routing import path_to, pkey_for, source_for, with_overrides
+from ibpy.verbs._addressing import resolver
+from ibpy.verbs._addressing.routing import path_request, source_for, with_overrides
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._enums import Access, Feature, QPState, QPType, Transport
 from ibpy.verbs._identifiers import DEFAULT_PKEY, same_partition
@@ -21,10 +23,10 @@ if TYPE_CHECKING:
     from ibpy.verbs._devices.port import Port
     from ibpy.verbs._queues.qp import QueuePair
 
-_MOST_READS = 16
+_MAX_READS = 16
 
 # A path to the same port has lifetime 0, but software on a busy host needs these 67 ms.
-_SHORTEST_ACK_TIMEOUT = 14
+_MIN_ACK_TIMEOUT = 14
 
 
 def bring_up(qp: QueuePair) -> None:
@@ -51,14 +53,16 @@ def choose_path(
     mtu: int | None = None,
     traffic_class: int | None = None,
     gid_index: int | None = None,
+    timeout: float | None = None,
     warn: bool = True,
 ) -> Path:
     info = port.require_active()
     if path is None:
-        source = source_for(port, info, peer.gid, gid_index).gid
-        path = path_to(
-            port, info, source, peer, pkey or pkey_for(port, peer), warn=warn and sl is None
-        )
+        wanted_class = 0 if traffic_class is None else traffic_class
+        in_range("traffic_class", wanted_class, 0, 255)
+        request = path_request(port, peer, pkey, gid_index, wanted_class)
+        lookup = resolver.path_resolver().resolve(request, timeout, warn=warn and sl is None)
+        path = run_blocking(lookup)
     expect("path", path, Path)
     if pkey and not same_partition(pkey, path.pkey):
         raise InvalidArgument(
@@ -77,12 +81,12 @@ def choose_path(
         )
     if path.sgid is None:
         path = replace(path, sgid=source_for(port, info, path.dgid, gid_index).gid)
-    most = min(info.active_mtu, peer.mtu)
-    if mtu is not None and mtu_code(mtu) > mtu_code(most):
+    max_mtu = min(info.active_mtu, peer.mtu)
+    if mtu is not None and mtu_code(mtu) > mtu_code(max_mtu):
         raise InvalidArgument(
             f"mtu is {mtu}, but {port} has {info.active_mtu} and {peer} has {peer.mtu}"
         )
-    return with_overrides(replace(path, mtu=mtu or min(path.mtu, most)), sl, traffic_class)
+    return with_overrides(replace(path, mtu=mtu or min(path.mtu, max_mtu)), sl, traffic_class)
 
 
 def require_one_partition(qp: QueuePair, path: Path, peer: Endpoint) -> None:
@@ -132,8 +136,8 @@ def steps(
         return to_rtr, to_rts
     ack_timeout, reads = retries.ack_timeout, retries.max_rd_atomic
     if ack_timeout is None:
-        ack_timeout = min(max(path.packet_lifetime + 1, _SHORTEST_ACK_TIMEOUT), 31)
-    most_reads = min(port.device.limits.max_qp_init_rd_atom, peer.max_rd_atomic)
+        ack_timeout = min(max(path.packet_lifetime + 1, _MIN_ACK_TIMEOUT), 31)
+    max_reads = min(port.device.limits.max_qp_init_rd_atom, peer.max_rd_atomic)
     to_rtr |= Changes(
         max_dest_rd_atomic=reads_served(port.device),
         min_rnr_timer=in_range("min_rnr_timer", retries.min_rnr_timer, 0, 31),
@@ -143,14 +147,14 @@ def steps(
         retry_cnt=in_range("retry_count", retries.retry_count, 0, 7),
         rnr_retry=in_range("rnr_retry", retries.rnr_retry, 0, 7),
         max_rd_atomic=in_range(
-            "max_rd_atomic", most_reads if reads is None else reads, 0, most_reads
+            "max_rd_atomic", max_reads if reads is None else reads, 0, max_reads
         ),
     )
     return to_rtr, to_rts
 
 
 def reads_served(device: Device) -> int:
-    return min(device.limits.max_qp_rd_atom, _MOST_READS)
+    return min(device.limits.max_qp_rd_atom, _MAX_READS)
 
 
 def remote_rights(device: Device, qp_type: QPType) -> Access:

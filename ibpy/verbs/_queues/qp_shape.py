@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 REQUEST_SIZE = 64  # the least that a device spends on one
 
-_USUAL_PIECES = 2  # a header and a payload fit the smallest descriptor of most devices
+_USUAL_PIECES = 2  # a header and a payload fit the smallest descriptor of limit devices
 _USUAL_INLINE = 64
 _ALL, _CONNECTED, _RELIABLE = tuple(QPType), (QPType.RC, QPType.UC), (QPType.RC,)
 _OPERATIONS: dict[int, tuple[str, tuple[QPType, ...], Feature | None]] = {
@@ -78,17 +78,18 @@ def make_qp(qp: QueuePair, shape: Shape) -> Any:
     native = _try_making(qp)
     if inline is None:
         return native
-    device._library.ibv_destroy_qp(native)
-    most = bisect_left(range(1, asked), True, key=partial(_is_too_much_inline, qp))
-    raise InvalidArgument(f"max_inline_data is {inline}, but {device} allows at most {most}")
+    qp._destroy_native(device._library, "ibv_destroy_qp")
+    limit = bisect_left(range(1, asked), True, key=partial(_is_too_much_inline, qp))
+    raise InvalidArgument(f"max_inline_data is {inline}, but {device} allows at most {limit}")
 
 
 def _is_too_much_inline(qp: QueuePair, size: int) -> bool:
     qp.max_inline_data = size
     try:
-        qp.pd.device._library.ibv_destroy_qp(_try_making(qp))
+        _try_making(qp)
     except VerbsError:
         return True
+    qp._destroy_native(qp.pd.device._library, "ibv_destroy_qp")
     return False
 
 
@@ -107,7 +108,7 @@ def _try_making(qp: QueuePair) -> Any:
     else:
         wanted.srq = qp.srq._native
     pins = (qp.max_send_wr + qp.max_recv_wr) * REQUEST_SIZE
-    return make(qp.pd.device._library, "ibv_create_qp", qp.pd, qp.pd._native, wanted, pins=pins)
+    return make(qp, qp.pd.device._library, "ibv_create_qp", qp.pd, qp.pd._native, wanted, pins=pins)
 
 
 def postable_opcodes(device: Device, qp_type: QPType) -> int:

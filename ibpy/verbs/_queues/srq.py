@@ -40,8 +40,8 @@ class SharedReceiveQueue(Resource, _ring.Receiver):
         wanted.attr.max_wr, wanted.attr.max_sge = self.max_wr, max_sge
         with self._creating(device, pd):
             pins = self.max_wr * REQUEST_SIZE
-            native = make(device._library, "ibv_create_srq", pd, pd._native, wanted, pins=pins)
-            self._adopt(native, f"SRQ {next(_numbers)} on {device}", pd)
+            make(self, device._library, "ibv_create_srq", pd, pd._native, wanted, pins=pins)
+            self._adopt(f"SRQ {next(_numbers)} on {device}", pd)
             self._make_shared_queue(self.max_wr, max_sge)
 
     @property

@@ -10,8 +10,9 @@ import time
 import pytest
 
 import ibpy
+import ibpy.cm
 from ibpy import EventType, mad
-from ibpy.sa import MCMemberRecord, NoPath
+from ibpy.sa import MCMemberRecord, NoPath, SAClient
 from tests.lab.ibsim.support import console, on
 from tests.waiting import eventually
 
@@ -106,8 +107,31 @@ def test_a_callback_may_close_the_last_client():
         from ibpy.sa import SAClient
         for _ in range(20):
             sa, closed = SAClient(), threading.Event()
-            sa._source.session.watcher.look()
+            sa._source.session.watcher.refresh()
             sa.submit_path(14).add_done_callback(lambda _: (sa.close(), closed.set()))
             assert closed.wait(60)
     """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.filterwarnings("ignore:no subnet administrator")
+def test_no_call_outlives_its_timeout_while_the_sm_is_paused(sa):
+    """ibsim itself then stalls. A call that hung would meet the test's own time limit."""
+    manager, path = int(os.environ["IBPY_IBSIM_SM_PID"]), sa.path("node3")
+    peer = ibpy.Endpoint(gid=path.dgid, lid=path.dlid, qp_num=9)
+    with ibpy.open() as device, ibpy.cm.listen(("127.0.0.1", 0), provider="socket") as listener:
+        cq = device.create_cq(256)
+        qp = device.shared_pd.create_qp(ibpy.QPType.RC, send_cq=cq, recv_cq=cq)
+        os.kill(manager, signal.SIGSTOP)
+        try:
+            found = sa.paths([(path.dgid, {"service_id": n}) for n in range(300)], timeout=1.5)
+            assert {type(each) for each in found} == {ibpy.Timeout}
+            qp.connect(peer, traffic_class=1, timeout=0.2)
+            assert qp.path.sl_source == "default"
+            with ibpy.cm.connect(listener.address, provider="socket", timeout=2) as conn:
+                assert conn.path.sl_source == "default"
+            sa.close()
+        finally:
+            os.kill(manager, signal.SIGCONT)
+    with SAClient(timeout=60) as again:
+        assert again.path("node3") == path

@@ -10,8 +10,9 @@ import pytest
 
 import ibpy
 import ibpy.cm
+from ibpy._paths import resolver
 from ibpy.lab.soft import SoftFabric
-from ibpy.sa import _resolver, service_id
+from ibpy.sa import service_id
 from tests.lab.ibsim.support import on
 from tests.waiting import eventually
 
@@ -73,7 +74,8 @@ def test_a_ud_queue_pair_follows_a_change_of_policy(sa, edit):
 
 
 def test_a_plain_connect_asks_the_sa():
-    _resolver.shared_client("soft0", 1).invalidate()
+    for client in resolver._subnet._clients.value.values():
+        client.invalidate()
     path, sent = transfer("storage")
     assert (path.sl, path.sl_source, list(sent)) == (5, "sa", [5])
 

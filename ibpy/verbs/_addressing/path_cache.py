@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from ibpy.sa._destination import Destination, parse_destination
-from ibpy.verbs import Path
+from ibpy.verbs._path import Path
 
-SIZE = 65_536
+MAX_PATHS = 65_536
 
 Key = tuple[Any, ...]
-"""The destination, the options' names, then their values: flat, to spare the garbage collector."""
+"""Best kept flat, to spare the garbage collector."""
 
 
 class PathCache:
@@ -39,25 +39,17 @@ class PathCache:
                 self._entries[key] = path, monotonic() + self._seconds
             except (TypeError, ValueError):
                 return
-            if len(self._entries) > SIZE:
+            if len(self._entries) > MAX_PATHS:
                 self._entries.popitem(last=False)
 
-    def without(self, gone: Destination | None) -> PathCache:
+    def without(self, is_gone: Callable[[Key, Path], bool] | None) -> PathCache:
         """A new cache, so that a look-up that is under way cannot put an old answer into it."""
         cache = PathCache(self._seconds)
-        if gone is not None:
+        if is_gone is not None:
             with self._lock:
                 cache._entries.update(
                     (key, entry)
                     for key, entry in self._entries.items()
-                    if not _leads_to(gone, key, entry[0])
+                    if not is_gone(key, entry[0])
                 )
         return cache
-
-
-def _leads_to(destination: Destination, key: Key, path: Path) -> bool:
-    if destination.name:
-        return parse_destination(key[0]) == destination
-    if destination.gid:
-        return destination.gid == path.dgid
-    return destination.guid == path.dgid.guid if destination.guid else destination.lid == path.dlid

@@ -23,7 +23,7 @@ import struct
 from typing import Literal, TypeAlias
 
 from ibpy.cm._errors import AuthenticationError, HandshakeError
-from ibpy.cm._messages import (
+from ibpy.cm._providers.socket.messages import (
     NONCE_SIZE,
     Abort,
     Accept,
@@ -59,7 +59,7 @@ class Handshake:
 
     def __init__(self, role: Role, secret: bytes | None = None) -> None:
         self.role = role
-        self.farewell = b""
+        self.error_frame = b""
         """After `receive` has raised: bytes that tell the peer why, to be sent before closing."""
         self.peer = "listener" if role == "client" else "client"
         self._secret = secret
@@ -113,7 +113,7 @@ class Handshake:
         return 0 if self._secret is None or kind in _UNSIGNED else _SIGNATURE_SIZE
 
     def _sign(self, frame: bytes, size: int) -> bytes:
-        return hmac.digest(self._secret or b"", self._transcript + frame, "sha256")[:size]
+        return hmac.digest(self._secret or b"", self._transcript + frame, "sha256") if size else b""
 
     def _frame(self, message: Message) -> bytes:
         body, signature_size = message.pack(), self._signature_size(type(message))
@@ -136,7 +136,7 @@ class Handshake:
         signature_size = self._signature_size(kind)
         signed, signature = frame[: size - signature_size], frame[size - signature_size :]
         if kind is Denied or not hmac.compare_digest(signature, self._sign(signed, signature_size)):
-            self.farewell = b"" if kind is Denied else self._frame(Denied())
+            self.error_frame = b"" if kind is Denied else self._frame(Denied())
             raise AuthenticationError(f"the {self.peer} has another secret")
         try:
             message = kind.unpack(signed[_HEADER.size :])
@@ -175,4 +175,4 @@ class Handshake:
     def _answer_hello(self) -> None:
         """Our own Hello lets the client work out the same mismatch."""
         if self._step == 0:
-            self.farewell = self._frame(self.hello())
+            self.error_frame = self._frame(self.hello())

@@ -2,7 +2,6 @@
 
 import errno
 import socket
-import time
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -11,9 +10,11 @@ import pytest
 import ibpy
 from ibpy import Gid
 from ibpy._rdmacm import identifier as _rdmacm
+from ibpy._rdmacm import route
 from ibpy._rdmacm.address import GidAddress, IpAddress, interface_of
 from ibpy._rdmacm.multicast import Groups
-from ibpy._rdmacm.route import resolve_route
+from ibpy._runtime import deadline_after, run_blocking
+from ibpy.verbs._internal import PathRequest
 
 guest = pytest.mark.guest
 GROUP = "239.1.2.3"
@@ -23,6 +24,13 @@ GROUP = "239.1.2.3"
 def rxe0():
     with ibpy.open("rxe0") as device:
         yield device
+
+
+def resolve_route(port, host, timeout=60, **fields):
+    on_iwarp = port.device.transport is ibpy.Transport.IWARP
+    source = Gid(bytes(16)) if on_iwarp else port.select_gid().gid
+    request = PathRequest(port, source, Gid(host), **fields)
+    return run_blocking(route.resolve_route(request, deadline_after(timeout)))
 
 
 def igmp_members():
@@ -102,7 +110,7 @@ def test_a_closed_identifier_raises():
         assert cm_id.poll() is None
     cm_id.close()
     with pytest.raises(ibpy.ClosedError):
-        cm_id.wait(time.monotonic() + 1, "answer")
+        cm_id.poll()
 
 
 @guest
