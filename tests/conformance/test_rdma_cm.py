@@ -1,5 +1,6 @@
 """rdma_cm as a C program sees it. The cases are in rdma_cm/, and rxe is right about them."""
 
+import functools
 import json
 import os
 import socket
@@ -19,6 +20,8 @@ from ibpy.testing._selection import is_embedded, peer_of
 from tests.conformance.rdma_cm import runner
 
 CASES = runner.cases_in(runner.SOURCES)
+# These take seconds on rxe. tests/lab/soft runs them on the embedded device every time.
+SLOW = "a_full_backlog_delays_a_request", "a_removed_device_ends_its_ids_and_their_peers_hear"
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +29,7 @@ def program(pytestconfig):
     return runner.build(pytestconfig.rootpath / "build/conformance")
 
 
+@functools.cache
 def address_of(name):
     with ibpy.open(name) as device:
         if not (ifindex := device.port.select_gid().ifindex):
@@ -48,11 +52,13 @@ def run_on_scratch_rxe(program, case):
         def remove_device():
             stack.enter_context(subprocess.Popen(["rdma", "link", "delete", names[0]]))
 
-        command = program, case, *map(address_of, names)
+        command = program, case, *map(address_of.__wrapped__, names)
         runner.run(command, client=SimpleNamespace(remove_device=remove_device))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.soak] * (case in SLOW)) for case in CASES]
+)
 def test_rdma_cm(rdma_device, program, case):
     name = rdma_device.name
     if is_embedded(name):

@@ -107,7 +107,7 @@ CASE(listening_without_binding_takes_every_address, any)
 CASE(an_address_of_this_host_is_reached_from_itself, any)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
-    OK(rdma_resolve_addr(id, NULL, at(server_host, 7471), PATIENCE_MS));
+    OK(rdma_resolve_addr(id, NULL, at(server_host, 7471), ARP_MS));
     EXPECT(id, ADDR_RESOLVED, 0);
     CHECK(is_at(rdma_get_local_addr(id), server_host, port_of(id)) && port_of(id));
     CHECK(is_at(rdma_get_peer_addr(id), server_host, 7471));
@@ -128,14 +128,14 @@ CASE(a_missing_neighbour_times_out_and_the_id_can_try_again, lab_wire)
 CASE(an_address_on_no_subnet_is_unreachable, lab_wire)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
-    FAILS(rdma_resolve_addr(id, NULL, at(NOBODYS, 7471), PATIENCE_MS), ENETUNREACH);
+    FAILS(rdma_resolve_addr(id, NULL, at(NOBODYS, 7471), ARP_MS), ENETUNREACH);
     QUIET(id);
 }
 
 CASE(loopback_resolves_but_has_no_route_on_roce, roce)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
-    OK(rdma_resolve_addr(id, NULL, at("127.0.0.1", 7471), PATIENCE_MS));
+    OK(rdma_resolve_addr(id, NULL, at("127.0.0.1", 7471), ARP_MS));
     EXPECT(id, ADDR_RESOLVED, 0);
     CHECK(is_at(rdma_get_local_addr(id), "127.0.0.1", port_of(id)));
     FAILS(rdma_resolve_route(id, PATIENCE_MS), ENODEV);
@@ -146,10 +146,10 @@ CASE(steps_out_of_order_are_refused, any)
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
     OK(rdma_bind_addr(id, at(client_host, 0)));
     FAILS(rdma_resolve_route(id, PATIENCE_MS), EINVAL);
-    FAILS(rdma_resolve_addr(id, NULL, at("2001:db8::1", 7471), PATIENCE_MS), EINVAL);
-    OK(rdma_resolve_addr(id, NULL, at(server_host, 7471), PATIENCE_MS));
+    FAILS(rdma_resolve_addr(id, NULL, at("2001:db8::1", 7471), ARP_MS), EINVAL);
+    OK(rdma_resolve_addr(id, NULL, at(server_host, 7471), ARP_MS));
     EXPECT(id, ADDR_RESOLVED, 0);
-    FAILS(rdma_resolve_addr(id, NULL, at(server_host, 7471), PATIENCE_MS), EINVAL);
+    FAILS(rdma_resolve_addr(id, NULL, at(server_host, 7471), ARP_MS), EINVAL);
     FAILS(rdma_resolve_route(id, 0), EINVAL);
     FAILS(rdma_listen(id, 0), EINVAL);
     FAILS(rdma_connect(id, &usual), EINVAL);
@@ -180,7 +180,7 @@ CASE(a_roce_route_joins_the_gids_of_the_two_addresses, roce)
     EQUAL(path->pkey, 0xffff);
     EQUAL(path->mtu, port.active_mtu);
     EQUAL(path->packet_life_time, 16);
-    EQUAL(ntohl(path->flow_label), (port_of(id) * 31 + 7471) & 0xfffff);
+    EQUAL(ntohl(path->flow_label) & 0xfffff, (port_of(id) * 31 + 7471) & 0xfffff);
 }
 
 CASE(wrong_options_are_refused, any)

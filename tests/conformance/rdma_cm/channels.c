@@ -8,7 +8,7 @@
 
 static void resolve(struct rdma_cm_id *id)
 {
-    OK(rdma_resolve_addr(id, at(client_host, 0), at(server_host, 7471), PATIENCE_MS));
+    OK(rdma_resolve_addr(id, at(client_host, 0), at(server_host, 7471), ARP_MS));
 }
 
 CASE(a_channel_is_readable_exactly_while_an_event_waits, any)

@@ -75,7 +75,7 @@ CASE(members_of_a_group_hear_a_sender, infiniband_cm)
 CASE(a_group_can_be_resolved_like_a_host, infiniband_cm)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_UDP);
-    OK(rdma_resolve_addr(id, at(client_host, 0), at(GROUP, 0), PATIENCE_MS));
+    OK(rdma_resolve_addr(id, at(client_host, 0), at(GROUP, 0), ARP_MS));
     EXPECT(id, ADDR_RESOLVED, 0);
     OK(rdma_join_multicast(id, at(GROUP, 0), NULL));
     EXPECT(id, MULTICAST_JOIN, 0);

@@ -119,7 +119,7 @@ struct rdma_cm_id *listening(enum rdma_port_space space)
 
 struct rdma_cm_id *routed(struct rdma_cm_id *id, int port)
 {
-    OK(rdma_resolve_addr(id, at(client_host, 0), at(server_host, port), PATIENCE_MS));
+    OK(rdma_resolve_addr(id, at(client_host, 0), at(server_host, port), ARP_MS));
     EXPECT(id, ADDR_RESOLVED, 0);
     OK(rdma_resolve_route(id, PATIENCE_MS));
     EXPECT(id, ROUTE_RESOLVED, 0);

@@ -16,6 +16,9 @@
 
 enum { PATIENCE_MS = 60000, QUIET_MS = 100, REJECTED_BY_PROGRAM = 28, GRH = 40 };
 
+/* Linux can miss an ARP reply that comes at once, and looks again only when this time is up. */
+enum { ARP_MS = 2000 };
+
 /* The second argument is what a device needs for the case: see runner.py. */
 #define CASE(name, needs)                                                                          \
     static void name(void);                                                                        \

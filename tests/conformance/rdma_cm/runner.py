@@ -8,6 +8,7 @@ A case names one thing that it needs:
     lab_wire        a wire on which nobody else is, and no default route
     removable       devices that the test may remove
     opensm          the ibsim lab
+    soak            more than a minute
 """
 
 import hashlib
