@@ -68,16 +68,19 @@ CASE(threads_that_wait_get_an_event_each_or_can_be_cancelled, any)
     struct rdma_event_channel *channel = new_id(RDMA_PS_TCP)->channel;
     pthread_t threads[THREADS + 1];
     void *results[THREADS + 1];
+    struct rdma_cm_id *ids[THREADS];
+    for (int i = 0; i < THREADS; i++) {
+        OK(rdma_create_id(channel, &ids[i], NULL, RDMA_PS_TCP));
+        resolve(ids[i]);
+        EXPECT(ids[i], ADDR_RESOLVED, 0);
+    }
     for (int i = 0; i <= THREADS; i++)
         EQUAL(pthread_create(&threads[i], NULL, wait_for_event, channel), 0);
     CHECK(!is_readable(channel->fd, QUIET_MS));
     CHECK(!pthread_cancel(threads[THREADS]) && !pthread_join(threads[THREADS], results));
     CHECK(*results == PTHREAD_CANCELED);
-    for (int i = 0; i < THREADS; i++) {
-        struct rdma_cm_id *id;
-        OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
-        resolve(id);
-    }
+    for (int i = 0; i < THREADS; i++)
+        OK(rdma_resolve_route(ids[i], PATIENCE_MS));
     for (int i = 0; i < THREADS; i++) {
         EQUAL(pthread_join(threads[i], &results[i]), 0);
         for (int earlier = 0; earlier < i; earlier++)

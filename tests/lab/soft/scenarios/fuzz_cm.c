@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 enum { PORT = 7471, STEPS = 200 };
+enum { CREATE, LISTEN, RESOLVE, CONNECT, ACCEPT, REJECT, HANG_UP, DESTROY, QUERY, JOIN, FETCH };
 
 static int fd;
 static struct cm_channel *channel;
@@ -58,7 +59,7 @@ static void run_command(struct input *input)
     static const uint16_t spaces[] = {RDMA_PS_TCP, RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB};
     struct ucma_abi_event_resp response;
     uint64_t to = (uintptr_t)&response;
-    unsigned kind = byte(input) % 12, choice = byte(input);
+    unsigned kind = byte(input) % (FETCH + 3), choice = byte(input);
     uint32_t id = pick_handle(input);
     struct ucma_abi_conn_param param = {.valid = choice & 1, .private_data_len = choice & 0xfe};
     struct ucma_abi_bind bind = {.id = id};
@@ -80,16 +81,36 @@ static void run_command(struct input *input)
     resolve.dst_size = join.addr_size = bind.addr_size;
     resolve.dst_addr = join.addr = bind.addr;
     /* Most of them are refused, which is as it should be. */
-    (void)(kind == 0   ? SEND(CREATE_ID, create)
-           : kind == 1 ? SEND(BIND, bind) && SEND(LISTEN, listen)
-           : kind == 2 ? SEND(RESOLVE_ADDR, resolve) && SEND(RESOLVE_ROUTE, route)
-           : kind == 3 ? SEND(CONNECT, connect)
-           : kind == 4 ? SEND(ACCEPT, accept)
-           : kind == 5 ? (choice & 1 ? SEND(REJECT, reject) : SEND(DISCONNECT, disconnect))
-           : kind == 6 ? (choice % 4 ? SEND(INIT_QP_ATTR, attr) : SEND(DESTROY_ID, destroy))
-           : kind == 7 ? SEND(QUERY, query)
-           : kind == 8 ? SEND(BIND, bind) && SEND(JOIN_MCAST, join)
-                       : SEND(GET_EVENT, event));
+    (void)(kind == CREATE    ? SEND(CREATE_ID, create)
+           : kind == LISTEN  ? SEND(BIND, bind) && SEND(LISTEN, listen)
+           : kind == RESOLVE ? SEND(RESOLVE_ADDR, resolve) && SEND(RESOLVE_ROUTE, route)
+           : kind == CONNECT ? SEND(CONNECT, connect)
+           : kind == ACCEPT  ? SEND(ACCEPT, accept)
+           : kind == REJECT  ? SEND(REJECT, reject)
+           : kind == HANG_UP ? SEND(DISCONNECT, disconnect)
+           : kind == DESTROY ? SEND(DESTROY_ID, destroy)
+           : kind == QUERY   ? SEND(QUERY, query) && SEND(INIT_QP_ATTR, attr)
+           : kind == JOIN    ? SEND(BIND, bind) && SEND(JOIN_MCAST, join)
+                             : SEND(GET_EVENT, event));
+}
+
+/* Every input starts with some of these steps, which take ids through the states of a connection
+ * and of a lookup. A step is a command, its option, the id by age, and the address 192.0.2.2. */
+static void open_connections(unsigned steps)
+{
+    static const uint8_t script[][3] = {
+        {CREATE, 0, 0},  {LISTEN, 2, 0},  {CREATE, 0, 0}, {RESOLVE, 0, 1}, {CONNECT, 1, 1},
+        {FETCH, 0, 0},   {FETCH, 0, 0},   {FETCH, 0, 0},  {ACCEPT, 1, 2},  {ACCEPT, 0, 1},
+        {CREATE, 2, 0},  {LISTEN, 2, 3},  {CREATE, 2, 0}, {RESOLVE, 0, 4}, {CONNECT, 1, 4},
+        {HANG_UP, 0, 1}, {HANG_UP, 0, 2},
+    };
+    for (unsigned i = 0; i <= steps % LENGTH(script); i++) {
+        uint8_t step[] = {script[i][0], script[i][1], script[i][2], 0x14};
+        run_command(&(struct input){step, sizeof step});
+    }
+    LOCKED struct node *node = node_lock(channel->node);
+    if (steps % LENGTH(script) == LENGTH(script) - 1)
+        assert(pick(&(struct input){(uint8_t[]){1}, 1})->state >= ID_TIMEWAIT);
 }
 
 static void mutate(struct input *input, void *bytes, size_t size)
@@ -188,9 +209,10 @@ int fuzz_cm(const uint8_t *data, size_t size)
     assert(channel_is_marked(fd, &inode));
     channel = channel_get(inode);
     assert(!ftruncate(channel->node->cm->port_table, 0));
+    open_connections(byte(&input));
     for (int step = 0; step < STEPS && input.left; step++) {
         unsigned kind = byte(&input) % 32;
-        if (kind < 10)
+        if (kind < 16)
             hear_from_others(&input, kind);
         else
             run_command(&input);
