@@ -42,6 +42,13 @@ void device_put(struct device *device)
     unlock_devices();
 }
 
+/* librdmacm keeps its contexts for good, by GUID and index. So the index is another wherever those
+ * have stopped working: on another fabric, after a removal, and in a forked child. */
+int port_device_index(const struct port_settings *settings, unsigned port)
+{
+    return ((settings->incarnation + (nodes_inheritances() << 16)) * MAX_PORTS + port) & INT_MAX;
+}
+
 static struct device *find_or_add(const char *path, unsigned port,
                                   const struct port_settings *settings, unsigned number)
 {

@@ -213,13 +213,6 @@ static inline unsigned port_ifindex(unsigned port)
     return FIRST_IFINDEX + port;
 }
 
-/* What ibv_get_device_index gives. librdmacm keeps a device open for as long as this is the same,
- * so it differs between fabrics and between incarnations. */
-static inline int port_device_index(const struct port_settings *settings, unsigned port)
-{
-    return (settings->incarnation * MAX_PORTS + port) & INT_MAX;
-}
-
 /* Functions that return int give 0 or an errno, unless they say otherwise. */
 
 /* fabric.c */

@@ -5,6 +5,7 @@
 
 static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list nodes = {&nodes, &nodes};
+static unsigned inheritances;
 
 static void release_slot(struct node *node)
 {
@@ -112,6 +113,12 @@ void nodes_refresh(void)
     pthread_mutex_unlock(&nodes_lock);
 }
 
+/* How many of the forks that led to this process left it with nodes that it cannot use. */
+unsigned nodes_inheritances(void)
+{
+    return inheritances;
+}
+
 static void before_fork(void)
 {
     pthread_mutex_lock(&nodes_lock);
@@ -125,6 +132,7 @@ static void after_fork_in_parent(void)
 /* The child's copies of the descriptors would keep the parent looking alive after its death. */
 static void after_fork_in_child(void)
 {
+    inheritances += !list_empty(&nodes);
     LIST_EACH (node, &nodes, struct node, entry) {
         node->inherited = true;
         fabric_close_files(&node->fabric);

@@ -119,6 +119,7 @@ static inline bool node_has_pending(struct node *node)
 struct node *node_join(const char *path);
 void node_leave(struct node *node);
 void nodes_refresh(void);
+unsigned nodes_inheritances(void);
 
 /* lock.c */
 struct node *node_lock(struct node *node); /* NULL in a forked child. */

@@ -306,6 +306,7 @@ static inline bool is_local(enum ibv_wr_opcode opcode)
 }
 
 /* device_list.c */
+int port_device_index(const struct port_settings *settings, unsigned port);
 void device_get(struct device *device);
 void device_put(struct device *device);
 

@@ -78,7 +78,7 @@ struct pair connected(void);
 void accept_request(struct pair pair);
 void send_text(struct rdma_cm_id *from, struct rdma_cm_id *to, const struct rdma_ud_param *path);
 
-/* A second process, forked before librdmacm is used. The two exchange numbers. */
+/* A second process. The two exchange numbers. */
 extern pid_t child;
 bool in_child(void);
 void tell(int number);

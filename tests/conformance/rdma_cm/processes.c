@@ -1,4 +1,4 @@
-/* Peers in other processes, and their deaths. Each forks before it uses librdmacm. */
+/* Peers in other processes, and their deaths. */
 #include "harness.h"
 
 #include <rdma/rsocket.h>
@@ -85,6 +85,20 @@ CASE(a_peer_killed_during_a_disconnect_completes_it, infiniband_cm)
     OK(rdma_disconnect(server));
     kill_child();
     EXPECT(server, DISCONNECTED, 0);
+}
+
+CASE(a_child_forked_later_can_connect_afresh, any)
+{
+    struct rdma_cm_id *listener = listening(RDMA_PS_TCP);
+    if (in_child()) {
+        EXPECT(connect_to_other(), ESTABLISHED, 0);
+        await_death();
+    }
+    tell(port_of(listener));
+    struct rdma_cm_id *server = with_qp(EXPECT(listener, CONNECT_REQUEST, 0).id);
+    OK(rdma_accept(server, &usual));
+    EXPECT(server, ESTABLISHED, 0);
+    kill_child();
 }
 
 static struct rdma_cm_id *endpoint(int flags, int port)
