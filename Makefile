@@ -52,7 +52,7 @@ soak: build ## the tests that are too long for CI, here and in the guest
 
 conformance: build ## a table of what holds on each device; takes DEVICE=mlx5_0 and ON=vm
 	$(NEED) $(IF_VM)
-	$(ON_FABRIC) $(BIN)/pytest tests/conformance -q --rdma-table $(DEVICE:%=--rdma-device %) $(ARGS)
+	$(ON_FABRIC) $(BIN)/pytest ibpy/_conformance -q --rdma-table $(DEVICE:%=--rdma-device %) $(ARGS)
 
 bench: build ## ibpy beside its peers, from one run
 	$(NEED) bench vm

@@ -16,7 +16,7 @@ ROOT = HERE.parents[1]
 MODULES = {"ring": "ibpy.verbs._ring", "packet": "ibpy.ipoib._packet"}
 SUITES = {
     "ring": [
-        "tests/conformance",
+        "ibpy/_conformance",
         "tests/verbs/test_accounting.py",
         "tests/verbs/test_errors.py",
         "tests/verbs/test_teardown.py",

@@ -1,1 +1,1 @@
-from tests.links import link, rc, uc, ud  # noqa: F401
+from ibpy._conformance.links import link, rc, uc, ud  # noqa: F401

@@ -4,7 +4,7 @@ import pytest
 
 import ibpy
 from ibpy import Access, QPType
-from tests.links import PATIENCE, deliver, one
+from ibpy._conformance.links import PATIENCE, deliver, one
 from tests.waiting import eventually
 
 

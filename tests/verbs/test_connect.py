@@ -9,11 +9,11 @@ import pytest
 
 import ibpy
 from ibpy import Gid, GidEntry, GidType, QPType
+from ibpy._conformance.links import deliver, pattern
 from ibpy._paths import resolver
 from ibpy.lab._loopback import own_queues
 from ibpy.lab.soft import PortSpec, SoftFabric
 from ibpy.verbs._devices.port import Port
-from tests.links import deliver, pattern
 from tests.waiting import eventually
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import ibpy
 from ibpy import Access
+from ibpy._conformance.links import PATIENCE
 from tests.cm.support import EMULATED, raise_descriptor_limit
 from tests.leaks import descriptors
-from tests.links import PATIENCE
 
 
 async def start_waiting(cqs):

@@ -8,9 +8,9 @@ import pytest
 
 import ibpy
 from ibpy import Access, QPType
+from ibpy._conformance.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
 from ibpy.verbs._memory import bounce
 from ibpy.verbs._memory import region as registration
-from tests.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
 from tests.processes import in_fork
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import ibpy
 from ibpy import QPType
+from ibpy._conformance.links import EVERY_RIGHT, GRH, filled, one, pattern
 from ibpy.lab._loopback import own_queues
 from ibpy.verbs import pyverbs as bridge
-from tests.links import EVERY_RIGHT, GRH, filled, one, pattern
 from tests.waiting import eventually
 
 DEBIAN_PYTHON, DEBIAN_PACKAGES = "/usr/bin/python3", "/usr/lib/python3/dist-packages"

@@ -10,9 +10,9 @@ import pytest
 
 import ibpy
 from ibpy import Feature, QPType
+from ibpy._conformance.links import PATIENCE, one
 from tests.cm.support import EMULATED
 from tests.leaks import interrupt_everywhere, nothing_left_behind
-from tests.links import PATIENCE, one
 from tests.processes import descriptors, kernel_objects, memory_in_use, run_script
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import ibpy
 from ibpy import Access, EventType
-from tests.links import PATIENCE, one
+from ibpy._conformance.links import PATIENCE, one
 from tests.waiting import eventually
 
 either_way = pytest.mark.parametrize("spin", [False, True], ids=["sleeping", "spinning"])

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import ibpy.lab
+from ibpy._conformance.rdma_cm import runner
 from ibpy.lab.faults import Faults
-from tests.conformance.rdma_cm import runner
 from tests.lab.ibsim.support import needs_ibsim
 from tests.lab.soft.support import need
 from tests.lab.soft.test_capture import decode

@@ -1,5 +1,5 @@
 /* rdma_cm under the embedded device's faults, and under load. */
-#include "../../../conformance/rdma_cm/harness.h"
+#include "../../../../ibpy/_conformance/rdma_cm/harness.h"
 
 #include <signal.h>
 #include <sys/wait.h>

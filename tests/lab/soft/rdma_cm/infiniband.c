@@ -1,5 +1,5 @@
 /* What only InfiniBand ports have, and what the ibsim lab's OpenSM adds. */
-#include "../../../conformance/rdma_cm/harness.h"
+#include "../../../../ibpy/_conformance/rdma_cm/harness.h"
 
 #include <endian.h>
 #include <infiniband/ib.h>

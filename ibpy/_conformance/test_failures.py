@@ -6,8 +6,8 @@ import pytest
 
 import ibpy
 from ibpy import Access, EventType, Opcode, QPState, QPType, Status
-from tests.links import EVERY_RIGHT, PATIENCE, deliver, failure, filled, next_event, one
-from tests.waiting import eventually
+from ibpy._conformance.links import EVERY_RIGHT, PATIENCE, deliver, failure, filled, next_event, one
+from ibpy._conformance.waiting import eventually
 
 
 def bad_target(b, fault):

@@ -2,7 +2,7 @@ import pytest
 
 import ibpy
 from ibpy import QPType, Status
-from tests.links import GRH, PATIENCE, failure, one, pattern
+from ibpy._conformance.links import GRH, PATIENCE, failure, one, pattern
 
 pytestmark = pytest.mark.rdma("ud")
 

@@ -12,12 +12,12 @@ import pytest
 
 import ibpy
 import ibpy.lab
+from ibpy._conformance.rdma_cm import runner
 from ibpy.lab._links import links
 from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
 from ibpy.testing._needs import skip_unless
 from ibpy.testing._selection import is_embedded, peer_of
-from tests.conformance.rdma_cm import runner
 
 CASES = runner.cases_in(runner.SOURCES)
 # These take seconds on rxe. tests/lab/soft runs them on the embedded device every time.

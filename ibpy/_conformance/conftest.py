@@ -1,10 +1,10 @@
 import pytest
 
 from ibpy import Path
+from ibpy._conformance.deviations import DEVIATIONS
+from ibpy._conformance.links import link, rc, uc, ud  # noqa: F401
 from ibpy._rdmacm.identifier import Unavailable
 from ibpy._rdmacm.multicast import Groups
-from tests.conformance.deviations import DEVIATIONS
-from tests.links import link, rc, uc, ud  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 
 import ibpy
 from ibpy import EventType, QPState, QPType
-from tests.links import PATIENCE, deliver, next_event, one
-from tests.waiting import eventually
+from ibpy._conformance.links import PATIENCE, deliver, next_event, one
+from ibpy._conformance.waiting import eventually
 
 
 @pytest.mark.rdma("srq")

@@ -4,7 +4,7 @@ import pytest
 
 import ibpy
 from ibpy import Access, Opcode
-from tests.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
+from ibpy._conformance.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
 
 
 @pytest.mark.parametrize("length", [1, 4097, 1 << 20])

@@ -2,7 +2,7 @@ import pytest
 
 import ibpy
 from ibpy import Access, Opcode, Status
-from tests.links import deliver, failure, filled, one
+from ibpy._conformance.links import deliver, failure, filled, one
 
 pytestmark = pytest.mark.rdma("memory_windows")
 

@@ -2,7 +2,7 @@ import pytest
 
 import ibpy
 from ibpy import Opcode, Status
-from tests.links import PATIENCE, deliver, filled, one, pattern
+from ibpy._conformance.links import PATIENCE, deliver, filled, one, pattern
 
 
 @pytest.mark.parametrize("length", [1, 4097, 300_000])
