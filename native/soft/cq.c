@@ -140,7 +140,8 @@ static inline int begin_poll(struct cq *cq, int wanted)
     } while (wanted > 0 && LOAD(cq->count));
     atomic_fetch_add_explicit(&cq->context->counters->events[COUNT_cq_empty_polls], 1,
                               memory_order_relaxed);
-    return LOAD(cq->overran) && !LOAD(cq->count) ? -EIO : 0;
+    /* In this order, or an overrun could be seen before the completions that led to it. */
+    return atomic_load(&cq->overran) && !LOAD(cq->count) ? -EIO : 0;
 }
 
 static void end_poll(struct cq *cq, uint32_t taken)

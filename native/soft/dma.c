@@ -53,8 +53,11 @@ static void guard(sigjmp_buf *target)
     atomic_signal_fence(memory_order_seq_cst);
 }
 
+/* Copies take effect in order, as an adapter's do: a program that polls its memory for the flag of
+ * one write then trusts the data of the write before. x86 needs no instruction for that. */
 bool dma_copy(void *to, const void *from, size_t length)
 {
+    atomic_thread_fence(memory_order_acq_rel);
     sigjmp_buf target;
     if (sigsetjmp(target, 0)) {
         guard(NULL);
