@@ -26,15 +26,24 @@ uint64_t now(void)
     return time.tv_sec * SECOND + time.tv_nsec;
 }
 
+/* Searches from both ends, so that thousands of long timers do not slow a short one down. */
+static struct list *place_for(struct list *timers, uint64_t deadline)
+{
+    for (struct list *early = timers->next, *late = timers->previous;;
+         early = early->next, late = late->previous) {
+        if (late == timers || CONTAINER(late, struct timer, entry)->deadline <= deadline)
+            return late;
+        if (CONTAINER(early, struct timer, entry)->deadline > deadline)
+            return early->previous;
+    }
+}
+
 void timer_start(struct node *node, struct timer *timer, uint64_t deadline)
 {
     struct engine *engine = &node->engine;
     list_remove(&timer->entry);
     timer->deadline = deadline;
-    struct list *place = engine->timers.previous;
-    while (place != &engine->timers && CONTAINER(place, struct timer, entry)->deadline > deadline)
-        place = place->previous;
-    list_insert_after(place, &timer->entry);
+    list_insert_after(place_for(&engine->timers, deadline), &timer->entry);
     if (deadline < engine->wakes_at) {
         engine->wakes_at = 0;
         node_wake_later(node, node->slot);

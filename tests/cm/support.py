@@ -39,9 +39,9 @@ def ip(arguments):
 
 
 def address_of(device):
-    """The embedded device's addresses are not the host's, so TCP goes over loopback there."""
+    """Outside a lab the embedded device has no interface, and TCP goes over loopback."""
     ifindex = device.port.select_gid().ifindex
-    if device.name.startswith("soft") or not ifindex:
+    if not ifindex:
         return "127.0.0.1"
     shown = subprocess.check_output(["ip", "-j", "address", "show", socket.if_indextoname(ifindex)])
     return json.loads(shown)[0]["addr_info"][0]["local"]

@@ -448,7 +448,8 @@ static void receive_acknowledgement(struct cm_id *id, const struct message *ackn
         connection->acknowledged = true;
         connection->deadline = now() + MAX_CM_RETRIES * wait;
     }
-    id_after(id, wait, transmit);
+    uint64_t backoff = MIN((now() - connection->started) / 4, retry_interval(id));
+    id_after(id, MAX(wait, backoff), transmit);
 }
 
 static void receive_disconnect(struct cm_id *id, const struct delivery *delivery)

@@ -4,7 +4,7 @@
 #include <endian.h>
 
 /* Linux drops a request that finds the backlog full, and the retry comes seconds later. Here the
- * sender is told to retry in 17 ms. */
+ * sender is told to retry in 17 ms, and backs off from there. */
 enum { BACKLOG_TIMEOUT = 12 };
 
 /* It comes before the program's private data. An IPv4 address ends its field. */
