@@ -13,6 +13,7 @@ import ibpy
 import ibpy.cm
 from ibpy._rdmacm import identifier as _rdmacm
 from ibpy.cm._providers.socket import provider
+from tests.lab.soft.support import without_rdma_cm
 from tests.processes import forked
 
 from .support import PATIENCE, carries, ip, post_receive
@@ -30,6 +31,7 @@ def hide_device_node():
     subprocess.run(script, shell=True, check=True)
 
 
+@without_rdma_cm
 def test_a_device_that_rdma_cm_does_not_know_falls_back_and_says_why(caplog):
     caplog.set_level(logging.INFO, "ibpy.cm")
     options = {"device": "soft0", "setup": post_receive}
@@ -47,6 +49,22 @@ def test_a_device_that_rdma_cm_does_not_know_falls_back_and_says_why(caplog):
         assert caplog.text.count(client.fallback_reason) >= 2
         with pytest.raises(ibpy.NotSupported, match="rdma_cm does not know soft0"):
             ibpy.cm.connect(listener.address, provider="rdmacm", **options)
+
+
+@pytest.mark.rdma("rdma_cm")
+@pytest.mark.parametrize(
+    ("host", "used"), [("127.0.0.1", "socket"), ("localhost", "socket"), ("192.0.2.2", "rdmacm")]
+)
+def test_in_a_lab_the_embedded_device_connects_by_either_address(rdma_device, host, used):
+    if rdma_device.name != "soft0":
+        pytest.skip("the addresses are the embedded device's")
+    with (
+        ibpy.cm.listen((host, 0), device="soft1", setup=post_receive) as listener,
+        ibpy.cm.connect(listener.address, device="soft0", setup=post_receive) as client,
+        listener.accept(PATIENCE) as server,
+    ):
+        assert (client.provider, client.device.name, server.device.name) == (used, "soft0", "soft1")
+        assert carries(client, server)
 
 
 @guest

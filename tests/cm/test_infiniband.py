@@ -1,4 +1,4 @@
-"""The socket provider under a real OpenSM, whose policy is in ibpy/lab/ibsim/data.
+"""Both providers under a real OpenSM, whose policy is in ibpy/lab/ibsim/data.
 
 Run as a program, this file is the two hosts.
 """
@@ -7,6 +7,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -14,6 +15,10 @@ import pytest
 
 import ibpy
 import ibpy.cm
+import ibpy.sa
+from ibpy._rdmacm import route
+from ibpy._runtime import deadline_after, run_blocking
+from ibpy.verbs._internal import PathRequest
 
 CASES = {
     "plain": (7471, {}),
@@ -24,6 +29,8 @@ CASES = {
     "override": (5000, {"sl": 7}),
 }
 SIZE = 1 << 16
+NODE2 = "192.0.2.3"
+BULK = {"service_id": 0x01060000 + 6000}
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("opensm", path=f"{os.defpath}:/usr/sbin") or not shutil.which("ibsim"),
@@ -41,6 +48,7 @@ def exercise(conn):
     conn.send_cq.wait(2, 60)
     held = conn.qp.query()
     return {
+        "provider": conn.provider,
         "source": conn.path.sl_source,
         "sl": held.sl,
         "mtu": held.path_mtu,
@@ -73,7 +81,28 @@ def call(host):
             ibpy.cm.connect((host, 7471), pkey=0x0020, timeout=60)
         except ibpy.cm.Unreachable as error:
             results["no path"] = str(error)
-    print(json.dumps(results))
+    return results
+
+
+def call_while_opensm_is_stopped():
+    opensm = int(os.environ["IBPY_IBSIM_SM_PID"])
+    os.kill(opensm, signal.SIGSTOP)
+    try:
+        ibpy.cm.connect((NODE2, 7471), provider="rdmacm", timeout=0.3)
+    except TimeoutError as error:
+        return str(error)
+    finally:
+        os.kill(opensm, signal.SIGCONT)
+
+
+def paths_by_gid():
+    """From rdma_cm, as for a user who may not open the umad device, and from the SA itself."""
+    with ibpy.open() as device, ibpy.sa.SAClient() as sa:
+        for name, options in ("storage", {}), ("node2", {"pkey": 0x8010}), ("node1", BULK):
+            direct = sa.path(name, **options)
+            request = PathRequest(device.port, direct.sgid, direct.dgid, **options)
+            routed = run_blocking(route.resolve_route(request, deadline_after(60)))
+            yield [(p.sl, p.dlid, p.mtu, p.rate_gbps, p.pkey) for p in (routed, direct)]
 
 
 @pytest.fixture(scope="module")
@@ -83,29 +112,53 @@ def results(tmp_path_factory):
     return json.loads(subprocess.check_output([*lab, sys.executable, __file__], cwd=folder))
 
 
+@pytest.mark.parametrize(("provider", "source"), [("socket", "sa"), ("rdmacm", "route")])
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
-        ("plain", {"source": "sa", "sl": 0, "timeout": 19, "pkey": 0xFFFF}),
-        ("service", {"source": "sa", "sl": 1}),
-        ("bulk", {"source": "sa", "sl": 6, "mtu": 1024, "rate": 10, "timeout": 17}),
-        ("class", {"source": "sa", "sl": 2}),
-        ("partition", {"source": "sa", "sl": 3, "pkey": 0x8010}),
-        ("override", {"source": "override", "sl": 7}),
+        ("plain", {"sl": 0, "timeout": 19, "pkey": 0xFFFF}),
+        ("service", {"sl": 1}),
+        ("bulk", {"sl": 6, "mtu": 1024, "rate": 10, "timeout": 17}),
+        ("class", {"sl": 2}),
+        # An IP address is in the default partition, so rdma_cm cannot serve.
+        ("partition", {"provider": "socket", "source": "sa", "sl": 3, "pkey": 0x8010}),
     ],
 )
-def test_the_sas_path_is_applied_at_both_ends(results, case, expected):
-    client, server = results[case]
+def test_the_sas_path_is_applied_at_both_ends(results, provider, source, case, expected):
+    client, server = results[provider][case]
     assert client == server
-    assert {name: client[name] for name in expected} == expected
+    assert client.items() >= ({"provider": provider, "source": source} | expected).items()
 
 
-def test_no_path_is_unreachable(results):
-    assert "no path" in results["no path"]
+@pytest.mark.parametrize(("provider", "listeners_sl"), [("socket", 7), ("rdmacm", 1)])
+def test_only_the_socket_carries_an_override_to_the_listener(results, provider, listeners_sl):
+    client, server = results[provider]["override"]
+    assert (client["source"], client["sl"], server["sl"]) == ("override", 7, listeners_sl)
+
+
+@pytest.mark.parametrize("provider", ["socket", "rdmacm"])
+def test_no_path_is_unreachable(results, provider):
+    assert "no path" in results[provider]["no path"]
+
+
+def test_a_connect_keeps_its_timeout_while_opensm_is_stopped(results):
+    assert "timed out after 0.3 s while resolving the route" in results["stopped"]
+
+
+def test_rdma_cm_gives_the_sas_path_to_a_gid(results):
+    routed, direct = zip(*results["paths"], strict=True)
+    assert routed == direct
+    assert [sl for sl, *_ in routed] == [5, 3, 6]
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         serve(sys.argv[1])
     else:  # the policy fixes the ports, so runs keep apart by their loopback address
-        call(f"127.{random.randint(1, 254)}.{random.randint(1, 254)}.1")
+        found = {
+            "socket": call(f"127.{random.randint(1, 254)}.{random.randint(1, 254)}.1"),
+            "rdmacm": call(NODE2),
+            "paths": list(paths_by_gid()),
+            "stopped": call_while_opensm_is_stopped(),
+        }
+        print(json.dumps(found))

@@ -15,6 +15,7 @@ from ibpy._paths import resolver
 from ibpy.cm._providers.socket.exchange import pair_gids
 from ibpy.cm._providers.socket.messages import PortGid
 from ibpy.lab.soft import PortSpec, SoftFabric
+from tests.lab.soft.support import without_rdma_cm
 from tests.leaks import nothing_left_behind
 from tests.waiting import eventually
 
@@ -242,6 +243,7 @@ def test_on_rxe_too(rxe, source):
     moves_a_mebibyte_each_way(*pair)
 
 
+@without_rdma_cm
 def test_on_infiniband_without_an_sa_it_warns_and_connects(monkeypatch):
     monkeypatch.setattr(resolver, "_warned", set())
     net = Net("socket", "127.0.0.1", "soft0", "soft1")

@@ -15,6 +15,7 @@ from ibpy._rdmacm.address import GidAddress, IpAddress, interface_of
 from ibpy._rdmacm.multicast import Groups
 from ibpy._runtime import deadline_after, run_blocking
 from ibpy.verbs._internal import PathRequest
+from tests.lab.soft.support import without_rdma_cm
 
 guest = pytest.mark.guest
 GROUP = "239.1.2.3"
@@ -64,6 +65,7 @@ def test_the_interface_of_an_address():
     assert interface_of(IpAddress(ip_address("203.0.113.99"))) is None
 
 
+@without_rdma_cm
 def test_a_device_that_is_not_the_kernels_is_unavailable_at_once():
     with ibpy.open("soft0") as device:
         for call in lambda port: resolve_route(port, "192.0.2.2"), Groups:

@@ -14,6 +14,7 @@ from ibpy.lab._loopback import address_of
 from ibpy.lab.soft import PortSpec, SoftFabric
 from ibpy.mad._transports.umad import UDEV_FIX
 from ibpy.sa import NodeRecord, NoPath, SAClient, _client
+from tests.lab.soft.support import without_rdma_cm
 from tests.processes import run_script
 
 NODE3 = ibpy.Gid("fe80::2:c903:0:41")
@@ -45,6 +46,7 @@ def test_the_command_on_roce(capsys):
         sa.path("203.0.113.9")
 
 
+@without_rdma_cm
 def test_without_rdma_cm_an_ethernet_path_says_that_nobody_chose_its_sl():
     with SoftFabric.create() as fabric, fabric.activated(), SAClient("soft0") as sa:
         path = sa.path("192.0.2.2")
@@ -68,6 +70,7 @@ def closed_umad(monkeypatch):
 
 
 @pytest.mark.usefixtures("closed_umad")
+@without_rdma_cm
 def test_without_umad_or_rdma_cm_the_error_gives_the_udev_rule():
     with pytest.raises(ibpy.VerbsError, match='KERNEL=="umad'):
         SAClient("soft0")

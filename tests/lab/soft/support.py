@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,10 @@ RIGHTS = (
     | ibpy.Access.REMOTE_WRITE
     | ibpy.Access.REMOTE_READ
     | ibpy.Access.REMOTE_ATOMIC
+)
+
+without_rdma_cm = pytest.mark.skipif(
+    Path("/sys/class/infiniband/soft0").exists(), reason="in a lab the embedded device has rdma_cm"
 )
 
 
