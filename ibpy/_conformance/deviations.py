@@ -18,6 +18,7 @@ DEVIATIONS = {
         "test_a_forbidden_access_raises_an_event_at_its_target": (
             "rxe moves the target to ERR without an event"
         ),
+        "test_seven_retries_come_to_an_end": "rxe reads retry_cnt=7 as for ever",
         "test_a_window_opens_nothing_beyond_its_piece": (
             "rxe checks the bounds of the window's region, not of the window"
         ),

@@ -1,5 +1,6 @@
 """Mistakes that only the device or the peer can see."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -114,6 +115,23 @@ def test_a_peer_that_is_gone_gives_retry_exceeded(rdma_device):
     a.post_send(b"anyone?", wr_id=1, signaled=False)
     with pytest.raises(ibpy.CompletionError, match="SEND wr_id=1 .*RETRY_EXC_ERR.*never answered"):
         cq.wait(1, PATIENCE)
+
+
+@pytest.mark.rdma("direct_connect")
+def test_seven_retries_come_to_an_end(rdma_device):
+    """Seven means "for ever" only as an RNR count. Six retries show how long to wait."""
+    pd, cq = rdma_device.alloc_pd(), rdma_device.create_cq(8)
+
+    def time_to_give_up(retry_count, patience):
+        a, b = (pd.create_qp(QPType.RC, send_cq=cq, recv_cq=cq) for _ in "ab")
+        a.connect(b.endpoint, ack_timeout=10, retry_count=retry_count)
+        b.close()
+        start = time.monotonic()
+        a.post_send(b"anyone?")
+        assert failure(cq, patience) == Status.RETRY_EXC_ERR
+        return time.monotonic() - start
+
+    time_to_give_up(7, patience=3 + 4 * time_to_give_up(6, PATIENCE))
 
 
 def test_flushed_receives_still_say_what_they_were(rc):
