@@ -15,7 +15,7 @@ GUEST_PYTEST := $(BIN)/pytest --rdma-required --rdma-device rxe0 --rdma-device s
 GUEST_FILES := $$($(BIN)/pytest --collect-only -qq -m 'rdma or guest' | sed -n 's/: [0-9]*$$//p')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo build lint test test-host test-guest soak conformance bench fuzz dist compiler
+.PHONY: help demo build lint test test-host test-guest test-aarch64 soak conformance bench fuzz dist compiler
 .NOTPARALLEL:
 
 help:
@@ -44,6 +44,10 @@ test-host: build ## the tests, on this machine's devices or else the embedded on
 test-guest: build ## every test that needs a device, on real rxe and siw, in one boot
 	$(NEED) test vm
 	$(IN_GUEST) --timeout 3600 -- $(GUEST_PYTEST) -m '(rdma or guest) and not soak' $(ARGS) $(GUEST_FILES)
+
+test-aarch64: build ## cross-compile the C for Arm, and test it under qemu-user
+	$(NEED) test aarch64
+	PATH="$$PWD/$(BIN):$$PATH" scripts/check-aarch64 $(ARGS)
 
 soak: build ## the tests that are too long for CI, here and in the guest
 	$(NEED) test vm

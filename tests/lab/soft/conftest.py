@@ -16,15 +16,19 @@ DEVICE_SOURCES = sorted(Path(__file__).parents[3].glob("native/soft/**/*.c"))
 def sanitized():
     """Builds a program with the device in it, under sanitizers, and returns its command.
 
-    IBPY_SANITIZE=thread chooses ThreadSanitizer.
+    IBPY_SANITIZE=thread chooses ThreadSanitizer. With IBPY_AARCH64_ROOT, as scripts/check-aarch64
+    sets it, the program is built for Arm instead, and runs under qemu-user.
     """
     sanitizers = os.environ.get("IBPY_SANITIZE", "address,undefined")
     gcc = need("gcc"), "-std=gnu11", "-Og", "-g", f"-fsanitize={sanitizers}"
     gcc += ("-fno-sanitize-recover=all",)
     # Sanitizers older than the kernel cannot cope with its address randomisation.
-    steady = [setarch, "-R"] if (setarch := shutil.which("setarch")) else []
-    if steady and subprocess.run([*steady, "true"], capture_output=True).returncode:
-        steady = []
+    launcher = [setarch, "-R"] if (setarch := shutil.which("setarch")) else []
+    if launcher and subprocess.run([*launcher, "true"], capture_output=True).returncode:
+        launcher = []
+    if root := os.environ.get("IBPY_AARCH64_ROOT"):
+        gcc = need("aarch64-linux-gnu-gcc"), "-std=gnu11", "-O2", f"--sysroot={root}"
+        launcher = [need("qemu-aarch64"), "-L", root]
     # Not under pytest's own folder, which other users cannot enter.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
@@ -37,7 +41,7 @@ def sanitized():
                 [*gcc, *sources, device, *options, "-pthread", "-o", program], check=True
             )
             program.chmod(0o755)
-            return [*steady, program]
+            return [*launcher, program]
 
         yield build
 
