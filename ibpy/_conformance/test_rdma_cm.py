@@ -26,7 +26,9 @@ SLOW = "a_full_backlog_delays_a_request", "a_removed_device_ends_its_ids_and_the
 
 @pytest.fixture(scope="session")
 def program(pytestconfig):
-    return runner.build(pytestconfig.rootpath / "build/conformance")
+    if not runner.can_build():
+        pytest.skip("these cases are in C, and need cc and the headers of librdmacm")
+    return runner.build(pytestconfig.cache.mkdir("rdma_cm"))
 
 
 @functools.cache

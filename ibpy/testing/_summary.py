@@ -41,7 +41,7 @@ class Summary:
         device = str(dict(report.user_properties).get(DEVICE_PROPERTY, ""))
         if device and (report.when == "call" or not report.passed):
             outcomes = self._outcomes.setdefault(device, {})
-            test = _without_parameter(report.nodeid, device)
+            test = without_parameter(report.nodeid, device)
             if report.failed or test not in outcomes:
                 outcomes[test] = _outcome(report)
         if report.when == "teardown":
@@ -109,7 +109,7 @@ def _outcome(report: pytest.TestReport) -> _Outcome:
     return _Outcome("skipped", reason.removeprefix("Skipped: "))
 
 
-def _without_parameter(nodeid: str, device: str) -> str:
+def without_parameter(nodeid: str, device: str) -> str:
     """test[rxe0] gives test, and test[rxe0-64] gives test[64]."""
     name = re.escape(device)
     return re.sub(rf"\[{name}\]$|(?<=\[){name}-|-{name}(?=[-\]])", "", nodeid, count=1)

@@ -28,6 +28,11 @@ def cases_in(sources):
     return {name: need for cases in found for name, need in cases}
 
 
+def can_build():
+    probe = "echo '#include <rdma/rdma_cma.h>' | cc -E -"
+    return not subprocess.run(probe, shell=True, capture_output=True).returncode
+
+
 def build(folder):
     """The program is kept, because an emulated guest takes long to compile."""
     text = b"".join(file.read_bytes() for file in sorted(HERE.glob("*.[ch]")))
