@@ -65,7 +65,7 @@ def missing_packages() -> list[str]:
 
 
 def measure(devices: tuple[str, str], layout: str) -> Figures:
-    from ibpy.ipoib._pair import linked_pair
+    from ibpy.ipoib._internal import linked_pair
 
     with linked_pair(*devices, layout=layout) as (a, b):
         return Figures(

@@ -10,7 +10,7 @@ from ibpy import lab
 from ibpy.bench._internal import demo, tables
 from ibpy.cli._bench_output import Progress, show_table
 from ibpy.cli._output import json_option, print_json, print_table
-from ibpy.ipoib._namespace import gain_tun_privilege
+from ibpy.ipoib._internal import gain_tun_privilege
 from ibpy.verbs._internal import is_embedded
 
 

@@ -12,7 +12,7 @@ from ibpy import completion, verbs
 from ibpy._text import printable
 from ibpy.cli._output import json_option, print_json, print_table
 from ibpy.ipoib import Interface, read_status
-from ibpy.ipoib._settings import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
+from ibpy.ipoib._internal import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
 
 _netns_option = click.option(
     "--netns", metavar="NS", help="The interface's network namespace: a name or a path."
@@ -46,9 +46,11 @@ def command() -> None:
     "--mode", type=click.Choice(MODES), help="By default datagram, unless peers are given."
 )
 @click.option(
-    "--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="A node to dial; repeat."
+    "--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="A node to connect to; repeat."
 )
-@click.option("--listen", metavar="HOST[:PORT]", help=f"Where to be dialled. Port {DEFAULT_PORT}.")
+@click.option(
+    "--listen", metavar="HOST[:PORT]", help=f"Where to take connections. Port {DEFAULT_PORT}."
+)
 @_handling_option("--layout", completion.LAYOUTS, completion.DEFAULT_LAYOUT, "Which CQs there are.")
 @_handling_option(
     "--strategy", completion.STRATEGIES, completion.DEFAULT_STRATEGY, "Who polls them."

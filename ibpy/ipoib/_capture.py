@@ -10,12 +10,12 @@ import threading
 import time
 from pathlib import Path
 
-from ibpy.ipoib._addresses import LinkAddress
 from ibpy.ipoib._errors import LinkError
+from ibpy.ipoib._wire.addresses import LinkAddress
 
 _LINKTYPE_IPOIB = 242
-_LONGEST_RECORD = 1 << 18
-_FILE_HEADER = struct.pack("=IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, _LONGEST_RECORD, _LINKTYPE_IPOIB)
+_MAX_RECORD = 1 << 18
+_FILE_HEADER = struct.pack("=IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, _MAX_RECORD, _LINKTYPE_IPOIB)
 _RECORD = struct.Struct("=IIII")
 
 _log = logging.getLogger("ibpy.ipoib")

@@ -1,38 +1,36 @@
-"""The door to the C datapath: runs it on a completion engine, and owns its queues."""
+"""The C datapath, run on a completion engine: its flow table, its queues and its upcalls."""
 
 from __future__ import annotations
 
 import itertools
 import mmap
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from ibpy._runtime import Loop
 from ibpy.completion import Engine
 from ibpy.ipoib import _packet
-from ibpy.ipoib._packet import Hop, NetQueue, checksum, segment
+from ibpy.ipoib._packet import Hop, NetQueue
+from ibpy.ipoib._wire.ip import Outgoing
 from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, Status
 
 if TYPE_CHECKING:
-    from ibpy.ipoib._tun import Tun
+    from ibpy.ipoib._host.tun import Tun
 
-__all__ = ["Datapath", "Hop", "NetQueue", "QueueOwner", "checksum", "segment"]
+__all__ = ["MAX_INLINE", "Datapath", "Hop", "NetQueue"]
 
-HOLD_UP_SECONDS = 0.4
-STALL_SECONDS = 5.0
-MOST_DESTINATIONS = 65536
-MOST_INLINE = 64
+T = TypeVar("T")
 
+MAX_BLOCKED_SECONDS = 0.4
+TX_TIMEOUT_SECONDS = 5.0
+MAX_FLOWS = 65536
+MAX_INLINE = 64
+
+_MAX_TX_UPCALLS, _MAX_RX_UPCALLS = 256, 1024
 _CACHE_LINE = 64
-
-
-class QueueOwner(Protocol):
-    """Is called on any thread."""
-
-    def greeted(self, queue: NetQueue) -> None: ...
-
-    def failed(self, queue: NetQueue, cause: str) -> None: ...
 
 
 @dataclass(slots=True)
@@ -40,39 +38,44 @@ class _OpenQueue:
     queue: NetQueue
     qp: QueuePair
     region: MemoryRegion
-    owner: QueueOwner
+    on_failure: Callable[[NetQueue, str], None]
+    on_credits: Callable[[NetQueue], None] | None
     completed: int = 0
-    moved_at: float = float("inf")
+    progress_at: float = float("inf")
 
 
 class Datapath:
-    """`on_packet` and `on_frame` are called on the engine's threads, and return False to drop."""
+    """Upcalls come on the engine's threads. Every callback but `tap` is called on `loop`."""
 
     def __init__(
         self,
         device: Device,
         tun: Tun,
+        loop: Loop,
         *,
-        on_packet: Callable[[bytes, int], bool],
-        on_frame: Callable[[bytes], bool],
+        on_packet: Callable[[Outgoing], None],
+        on_frame: Callable[[bytes], None],
         tap: Callable[[bytes, Hop | None], None] | None,
         **engine_options: Any,
     ) -> None:
         self.drops: defaultdict[str, int] = defaultdict(int)
-        self._on_packet, self._on_frame = on_packet, on_frame
+        self.flow_generation = 0
+        self._loop, self._on_packet, self._on_frame = loop, on_packet, on_frame
+        self._tx_upcalls: deque[Outgoing] = deque()
+        self._rx_upcalls: deque[bytes] = deque()
         self._queues: dict[int, _OpenQueue] = {}
         self._numbers = itertools.count(1)
         coalescing = (
             tun.offloads_tcp * _packet.COALESCE_TCP + tun.offloads_udp * _packet.COALESCE_UDP
         )
         self._native = _packet.Datapath(tun.fileno(), self, coalescing, tap)
-        self.engine = Engine(device, self._native.complete, **engine_options)
-        try:
-            self.pd = device.alloc_pd()
-        except BaseException:
-            self.engine.close()
-            raise
-        self._source = self.engine.add_source(self._native.transmit, tun.fileno())
+        with ExitStack() as stack:
+            self.engine = stack.enter_context(
+                Engine(device, self._native.complete, **engine_options)
+            )
+            self.pd = stack.enter_context(device.alloc_pd())
+            self._source = self.engine.add_source(self._native.transmit, tun.fileno())
+            stack.pop_all()
 
     def close(self) -> None:
         self.engine.close()
@@ -92,13 +95,19 @@ class Datapath:
 
     # Forwarding
 
-    def route(self, addresses: bytes, hop: Hop) -> None:
-        """From now on packets with this `Outgoing.addresses` take `hop` without any Python."""
-        if len(self._native.hops) >= MOST_DESTINATIONS:
-            self.forget_routes()
+    def add_flow(self, addresses: bytes, hop: Hop, generation: int) -> None:
+        """From now on packets with this `Outgoing.addresses` take `hop` without any Python.
+
+        It does nothing if the flows were flushed since `flow_generation` was `generation`.
+        """
+        if generation != self.flow_generation:
+            return
+        if len(self._native.hops) >= MAX_FLOWS:
+            self.flush_flows()
         self._native.hops[addresses] = hop
 
-    def forget_routes(self) -> None:
+    def flush_flows(self) -> None:
+        self.flow_generation += 1
         self._native.hops.clear()
 
     def send(self, hop: Hop, read: bytes) -> None:
@@ -112,10 +121,16 @@ class Datapath:
     # Queues
 
     def open_queue(
-        self, qp: QueuePair, longest_receive: int, owner: QueueOwner, *, gid: Gid | None = None
+        self,
+        qp: QueuePair,
+        max_receive: int,
+        *,
+        gid: Gid | None = None,
+        on_failure: Callable[[NetQueue, str], None],
+        on_credits: Callable[[NetQueue], None] | None = None,
     ) -> NetQueue:
         """Gives a queue pair buffers, and posts its receives. Any thread may call this."""
-        slot_size = -(-longest_receive // _CACHE_LINE) * _CACHE_LINE
+        slot_size = -(-max_receive // _CACHE_LINE) * _CACHE_LINE
         sends, receives = qp.max_send_wr, qp.max_recv_wr
         memory = mmap.mmap(-1, (sends + receives) * slot_size, mmap.MAP_PRIVATE)
         region = self.pd.register(memory)
@@ -126,7 +141,7 @@ class Datapath:
             qp.close()
             region.close()
             raise
-        self._queues[number] = _OpenQueue(queue, qp, region, owner)
+        self._queues[number] = _OpenQueue(queue, qp, region, on_failure, on_credits)
         self._native.queues[number] = queue
         return queue
 
@@ -135,46 +150,57 @@ class Datapath:
         queue.closed = True
         if opened := self._queues.pop(queue.number, None):
             del self._native.queues[queue.number]
-            self.forget_routes()  # or a hop would keep the queue's memory
+            self.flush_flows()  # or a hop would keep the queue's memory
             opened.qp.close()
             opened.region.close()
             self._source.wake()
 
-    def watch_queues(self, now: float) -> None:
-        """Keeps one slow peer from holding up the others, and gives up on a stalled queue."""
+    def tx_watchdog(self, now: float) -> None:
+        """Keeps one slow peer from blocking the others, and fails a queue that has stalled."""
         for opened in list(self._queues.values()):
             queue, qp = opened.queue, opened.qp
             if queue.closed or qp.closed:
                 continue
             outstanding = qp.max_send_wr - qp.send_room
-            holds_up = self._native.blocked_on is queue
-            if queue.sent - outstanding != opened.completed or not (outstanding or holds_up):
-                opened.completed, opened.moved_at = queue.sent - outstanding, now
-            elif outstanding and now - opened.moved_at >= STALL_SECONDS:
-                self.queue_failed(queue, TimeoutError(f"no send finished in {STALL_SECONDS:g} s"))
-            elif holds_up and queue.connected and now - opened.moved_at >= HOLD_UP_SECONDS:
+            blocks = self._native.blocked_on is queue
+            if queue.sent - outstanding != opened.completed or not (outstanding or blocks):
+                opened.completed, opened.progress_at = queue.sent - outstanding, now
+            elif outstanding and now - opened.progress_at >= TX_TIMEOUT_SECONDS:
+                self.queue_failed(
+                    queue, TimeoutError(f"no send finished in {TX_TIMEOUT_SECONDS:g} s")
+                )
+            elif blocks and queue.connected and now - opened.progress_at >= MAX_BLOCKED_SECONDS:
                 queue.drop_when_full = True
                 self._source.wake()
 
-    # What the C datapath calls: see Upcalls in _packet.pyi
+    # Upcalls: see _packet.pyi
 
-    def tx_miss(self, read: bytes, longest: int) -> None:
-        if not self._on_packet(read, longest):
-            self.drops["driver_busy"] += 1
+    def tx_miss(self, read: bytes, segment_length: int) -> None:
+        packet = Outgoing(read, segment_length)
+        self._defer(packet, self._tx_upcalls, _MAX_TX_UPCALLS, self._on_packet)
 
     def rx_control(self, frame: bytes) -> None:
-        if not self._on_frame(frame):
-            self.drops["driver_busy"] += 1
+        self._defer(frame, self._rx_upcalls, _MAX_RX_UPCALLS, self._on_frame)
 
     def reap_sends(self) -> None:
         self.engine.reap()
 
     def initial_credits_received(self, queue: NetQueue) -> None:
-        if opened := self._queues.get(queue.number):
-            opened.owner.greeted(queue)
+        if (opened := self._queues.get(queue.number)) and opened.on_credits:
+            self._loop.call_soon(opened.on_credits, queue)
 
     def queue_failed(self, queue: NetQueue, cause: int | Exception) -> None:
         queue.closed = True
+        text = f"a request ended with {Status(cause).name}" if isinstance(cause, int) else cause
+        self._loop.call_soon(self._report_failure, queue, str(text))
+
+    def _report_failure(self, queue: NetQueue, cause: str) -> None:
         if opened := self._queues.get(queue.number):
-            text = f"a request ended with {Status(cause).name}" if isinstance(cause, int) else cause
-            opened.owner.failed(queue, str(text))
+            opened.on_failure(queue, cause)
+
+    def _defer(self, item: T, backlog: deque[T], limit: int, handler: Callable[[T], None]) -> None:
+        if len(backlog) < limit:
+            backlog.append(item)
+            self._loop.call_soon(lambda: handler(backlog.popleft()))
+        else:
+            self.drops["driver_busy"] += 1

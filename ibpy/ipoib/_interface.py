@@ -1,20 +1,17 @@
-"""An IP interface on an RDMA device: its parts put together, and the thread that runs them."""
+"""An IP interface on an RDMA device: its arguments checked, and its parts put together."""
 
 from __future__ import annotations
 
-import atexit
 import errno
-import math
 import os
-import threading
-import time
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Self
 
 from ibpy import verbs
-from ibpy._errors import ClosedError, InvalidArgument, NotSupported, Timeout
+from ibpy._errors import InvalidArgument, NotSupported, Timeout
+from ibpy._runtime import Source, deadline_after
 from ibpy._text import in_range, parse_int
 from ibpy.completion import (
     DEFAULT_LAYOUT,
@@ -26,28 +23,23 @@ from ibpy.completion import (
     Strategy,
 )
 from ibpy.ipoib import _settings
-from ibpy.ipoib._addresses import IPInterface
 from ibpy.ipoib._capture import Capture
-from ibpy.ipoib._connection import MOST_QUEUES, RECEIVE_DEPTH, SEND_DEPTH
-from ibpy.ipoib._context import FAILURES, Context, Log, describe
-from ibpy.ipoib._datagram import RECEIVES_PER_SEND
+from ibpy.ipoib._control import ControlThread
 from ibpy.ipoib._datapath import Datapath, Hop
 from ibpy.ipoib._driver import Driver
-from ibpy.ipoib._errors import LinkError
-from ibpy.ipoib._fabric import is_roce
-from ibpy.ipoib._host import Host
-from ibpy.ipoib._loop import Inbox, Loop
-from ibpy.ipoib._namespace import NamespaceLike
+from ibpy.ipoib._host.namespace import NamespaceLike
+from ibpy.ipoib._host.netdev import NetDevice
+from ibpy.ipoib._log import Log
 from ibpy.ipoib._settings import HostPortLike, Mode, Settings
 from ibpy.ipoib._status import FORMAT, StatusServer
-from ibpy.ipoib._workers import Workers
+from ibpy.ipoib._transport.connection import MAX_QUEUES, RECEIVE_DEPTH, SEND_DEPTH
+from ibpy.ipoib._transport.datagram import RECEIVES_PER_SEND
+from ibpy.ipoib._transport.port import is_roce
+from ibpy.ipoib._wire.addresses import IPInterface
 from ibpy.verbs import Device, Feature
 from ibpy.verbs._internal import parse_pkey
 
-_PACKET_INBOX, _FRAME_INBOX = 256, 1024
-_LOOKUP_THREADS = 8
-_WAIT_SLICE = 0.25
-_LEAST_QUEUE_DEPTH, _MOST_QUEUE_DEPTH = 8, 8192
+_MIN_QUEUE_DEPTH, _MAX_QUEUE_DEPTH = 8, 8192
 
 
 class Interface:
@@ -108,36 +100,19 @@ class Interface:
             addresses=_settings.parse_addresses(addresses),
             mtu=None
             if mtu is None
-            else in_range("mtu", mtu, _settings.LEAST_MTU, _settings.CONNECTED_MTU),
+            else in_range("mtu", mtu, _settings.MIN_MTU, _settings.CONNECTED_MTU),
             pkey=None if pkey is None else parse_pkey(pkey),
             qkey=None if qkey is None else parse_int("a Q_Key", qkey, 0, 2**31 - 1),
             sl=None if sl is None else in_range("sl", sl, 0, 15),
             mode=_settings.parse_mode(mode, connects=bool(peers or listen)),
             peers=peers,
             listen=None if listen is None else _settings.parse_host_port(listen),
-            queue_depth=in_range("queue_depth", queue_depth, _LEAST_QUEUE_DEPTH, _MOST_QUEUE_DEPTH),
+            queue_depth=in_range("queue_depth", queue_depth, _MIN_QUEUE_DEPTH, _MAX_QUEUE_DEPTH),
         )
         self._log = Log(name)
-        self._pid = os.getpid()
-        self._ended: Future[None] = Future()
-        self._awaited = False
+        self._control = ControlThread(name, self._log)
         handling = {"layout": layout, "strategy": strategy, "sender": sender, "budget": budget}
-        with ExitStack() as stack:
-            self._device = (
-                device if isinstance(device, Device) else stack.enter_context(verbs.open(device))
-            )
-            _check_fit(self._device, self._settings)
-            host = stack.enter_context(closing(Host(name, netns, offload=offload)))
-            self._assemble(stack, host, capture, handling)
-            self._driver.start()
-            if self._capture:
-                self._capture.begin()
-            self._serve_status(stack, host)
-            self.engine.start()
-            self._resources = stack.pop_all()
-        self._thread = threading.Thread(target=self._run, name=f"ibpy-{name}", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)
+        self._control.start(partial(self._open, device, netns, offload, capture, handling))
 
     @property
     def name(self) -> str:
@@ -145,7 +120,7 @@ class Interface:
 
     @property
     def mtu(self) -> int:
-        return self._driver.host_state.mtu
+        return self._driver.netdev_state.mtu
 
     @property
     def carrier(self) -> bool:
@@ -159,7 +134,7 @@ class Interface:
 
     @property
     def closed(self) -> bool:
-        return self._ended.done()
+        return self._control.ended
 
     def stats(self) -> dict[str, Any]:
         """Frames and bytes each way, TUN reads and writes, restarts, and `drops` by reason."""
@@ -168,22 +143,14 @@ class Interface:
 
     def status(self) -> dict[str, Any]:
         """What `ibpy ipoib status --json` prints: neighbours, paths, groups and `stats`."""
-        answer = self._loop.ask(self._status)
-        either: list[Future[Any]] = [answer, self._ended]
-        wait(either, return_when=FIRST_COMPLETED)
-        if not answer.done():
-            self._raise_ended()
-        return answer.result()
+        return self._control.call(self._status)
 
     def wait_for_carrier(self, timeout: float | None = None) -> None:
         """Raises `Timeout`, with the reason, if there is still none after `timeout` seconds."""
-        started = time.monotonic()
-        while reason := self._driver.no_carrier_reason:
-            if self.closed:
-                self._raise_ended()
-            if timeout is not None and time.monotonic() - started >= timeout:
-                raise Timeout(f"{self.name} has no carrier after {timeout:g} s: {reason}")
-            time.sleep(0.01)
+        self._control.wait_until(lambda: self.carrier, deadline_after(timeout))
+        if reason := self._driver.no_carrier_reason:
+            self._control.require_running()
+            raise Timeout(f"{self.name} has no carrier after {timeout:g} s: {reason}")
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until the interface is closed, and says whether it is.
@@ -191,22 +158,11 @@ class Interface:
         Raises:
             LinkError: It closed by itself: the device failed, or someone deleted the interface.
         """
-        self._awaited = True
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        # In slices, because a signal that reaches another thread does not interrupt a wait.
-        while not self.closed and (left := deadline - time.monotonic()) > 0:
-            wait([self._ended], min(left, _WAIT_SLICE))
-        if not self.closed:
-            return False
-        self._ended.result()
-        return True
+        return self._control.join(deadline_after(timeout))
 
     def close(self) -> None:
         """Removes the interface. Closing again does nothing."""
-        atexit.unregister(self.close)
-        if os.getpid() == self._pid:
-            self._loop.stop()
-            self._thread.join()
+        self._control.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -218,45 +174,59 @@ class Interface:
         state = "closed" if self.closed else "up" if self.carrier else "no carrier"
         return f"<Interface {self.name} on {self._device.name}, {self._settings.mode}, {state}>"
 
-    def _assemble(
+    def _open(
         self,
-        stack: ExitStack,
-        host: Host,
+        device: Device | str | None,
+        netns: NamespaceLike,
+        offload: bool,
         capture: str | os.PathLike[str] | None,
         handling: dict[str, Any],
+        stack: ExitStack,
     ) -> None:
-        settings, device = self._settings, self._device
+        """Runs on the control thread, which closes `stack` when it ends."""
+        settings, loop = self._settings, self._control.loop
+        if not isinstance(device, Device):
+            device = stack.enter_context(verbs.open(device))
+        self._device = device
+        _check_fit(device, settings)
+        netdev = stack.enter_context(closing(NetDevice(self.name, netns, offload=offload)))
         self._capture = None if capture is None else stack.enter_context(closing(Capture(capture)))
-        self._loop = loop = stack.enter_context(closing(Loop()))
-        queues = MOST_QUEUES if settings.mode == "connected" else 0
+
+        connections = MAX_QUEUES if settings.mode == "connected" else 0
         self._datapath = Datapath(
             device,
-            host.tun,
-            on_packet=Inbox(
-                loop, lambda *packet: self._driver.on_packet(*packet), _PACKET_INBOX
-            ).put,
-            on_frame=Inbox(loop, lambda frame: self._driver.on_frame(frame), _FRAME_INBOX).put,
+            netdev.tun,
+            loop,
+            on_packet=lambda packet: self._driver.on_packet(packet),
+            on_frame=lambda frame: self._driver.on_frame(frame),
             tap=self._tap if self._capture else None,
-            send_depth=settings.queue_depth + queues * SEND_DEPTH,
-            recv_depth=settings.queue_depth * RECEIVES_PER_SEND + queues * RECEIVE_DEPTH,
-            on_error=loop.stop,
+            send_depth=settings.queue_depth + connections * SEND_DEPTH,
+            recv_depth=settings.queue_depth * RECEIVES_PER_SEND + connections * RECEIVE_DEPTH,
+            on_error=self._control.fail,
             **handling,
         )
         stack.enter_context(closing(self._datapath))
-        lookups = stack.enter_context(closing(Workers("ibpy-lookup", _LOOKUP_THREADS)))
-        joins = stack.enter_context(closing(Workers("ibpy-join", 1)))
-        context = Context(settings, device, self._datapath, loop, self._log, lookups, joins)
-        self._driver = Driver(context, host, stack.enter_context(closing(device.events())))
+        events = stack.enter_context(closing(device.events()))
+        self._driver = Driver(
+            settings, events, netdev, self._datapath, loop, self._log, on_carrier=self._control.wake
+        )
         stack.enter_context(closing(self._driver))
         stack.callback(self.engine.stop)
 
-    def _serve_status(self, stack: ExitStack, host: Host) -> None:
+        self._driver.start()
+        if self._capture:
+            self._capture.begin()
+        self._serve_status(stack, netdev)
+        self.engine.start()
+
+    def _serve_status(self, stack: ExitStack, netdev: NetDevice) -> None:
         try:
-            server = stack.enter_context(closing(host.namespace.call(StatusServer, self.name)))
+            server = stack.enter_context(closing(netdev.namespace.call(StatusServer, self.name)))
         except OSError as error:
             self._log.warning("`ibpy ipoib status` will not work: %s", error)
         else:
-            self._loop.watch(server, lambda: server.answer(self._status))
+            clients = Source(server.fileno(), partial(server.answer, self._status))
+            self._control.loop.watch([clients], self)
 
     def _status(self) -> dict[str, Any]:
         engine = self.engine
@@ -275,39 +245,9 @@ class Interface:
         }
 
     def _tap(self, frame: bytes, hop: Hop | None) -> None:
-        if self._capture and (forwarder := self._driver.forwarder):
-            attachment = forwarder.attachment
-            self._capture.write(frame, attachment.link_of(hop) if hop else attachment.address)
-
-    def _run(self) -> None:
-        failure: BaseException | None = None
-        try:
-            with self._resources:
-                try:
-                    self._loop.run(self._driver.tick)
-                except BaseException as error:
-                    failure = error
-        except FAILURES as error:  # a failed device may refuse to let go, too
-            failure = failure or error
-        finally:
-            self._end(failure)
-
-    def _end(self, failure: BaseException | None) -> None:
-        if failure is None:
-            self._ended.set_result(None)
-            return
-        error = LinkError(f"{self.name} has stopped: {_explain(failure)}")
-        error.__cause__ = failure
-        if not self._awaited:  # else the caller will hear of it from `wait`
-            expected = isinstance(failure, FAILURES)
-            self._log.error(
-                "stopped: %s", _explain(failure), exc_info=None if expected else failure
-            )
-        self._ended.set_exception(error)
-
-    def _raise_ended(self) -> None:
-        self._ended.result()
-        raise ClosedError(f"interface {self.name} is closed")
+        if self._capture and (link := self._driver.link):
+            transport = link.transport
+            self._capture.write(frame, transport.link_of(hop) if hop else transport.address)
 
 
 def _check_fit(device: Device, settings: Settings) -> None:
@@ -323,9 +263,3 @@ def _check_fit(device: Device, settings: Settings) -> None:
         )
     elif settings.pkey:
         raise InvalidArgument(f"{device.name} has no partitions; leave out the P_Key")
-
-
-def _explain(failure: BaseException) -> str:
-    if getattr(failure, "errno", None) == errno.EBADFD:
-        return "someone has deleted the interface"
-    return describe(failure) if isinstance(failure, FAILURES) else repr(failure)

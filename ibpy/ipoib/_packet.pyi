@@ -76,10 +76,10 @@ class Hop:
     """A closed hop counts as absent wherever `Datapath.hops` lists it."""
 
 class Upcalls(Protocol):
-    """Is told, on the threads that move packets, of whatever needs a decision."""
+    """Called on the threads that move packets, for whatever needs a decision."""
 
-    def tx_miss(self, read: bytes, longest: int, /) -> None:
-        """No open hop takes packets of `longest` bytes to its address, or it is IGMP, say."""
+    def tx_miss(self, read: bytes, segment_length: int, /) -> None:
+        """Its flow has no open hop that takes segments this long, or it is IGMP, say."""
     def rx_control(self, frame: bytes, /) -> None:
         """It is neighbour discovery, or not IP."""
     def reap_sends(self) -> None:

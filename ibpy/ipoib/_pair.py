@@ -12,10 +12,10 @@ from typing import Any
 
 from ibpy import verbs
 from ibpy._errors import Timeout
-from ibpy.ipoib._fabric import is_roce
+from ibpy.ipoib._host.namespace import Namespace
 from ibpy.ipoib._interface import Interface
-from ibpy.ipoib._ip import IPV6_LEAST_MTU
-from ibpy.ipoib._namespace import Namespace
+from ibpy.ipoib._transport.port import is_roce
+from ibpy.ipoib._wire.ip import IPV6_MIN_MTU
 from ibpy.verbs import Device, Feature
 
 _TIMEOUT = 60.0
@@ -45,7 +45,7 @@ def node(device: Device | str, number: int, **options: Any) -> Iterator[Node]:
     ):
         interface.wait_for_carrier(_TIMEOUT)
         yield Node(
-            interface, namespace, address, address6 if interface.mtu >= IPV6_LEAST_MTU else None
+            interface, namespace, address, address6 if interface.mtu >= IPV6_MIN_MTU else None
         )
 
 
@@ -86,17 +86,17 @@ def await_reachable(source: Node, address: str, timeout: float = _TIMEOUT) -> No
     """Waits for any answer from `address`: a refused connection is one."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     deadline = time.monotonic() + timeout
-    patience = 0.05
+    probe_timeout = 0.05
     while time.monotonic() < deadline:
         with source.namespace.call(socket.socket, family) as probe:
-            probe.settimeout(patience)
+            probe.settimeout(probe_timeout)
             try:
                 probe.connect((address, 9))
             except ConnectionRefusedError:
                 return
             except OSError:
                 time.sleep(0.01)
-                patience = min(2 * patience, 1.0)
+                probe_timeout = min(2 * probe_timeout, 1.0)
             else:
                 return
     raise Timeout(f"{address} does not answer {source.address} after {timeout:g} s")

@@ -10,16 +10,16 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int, quoted
-from ibpy.ipoib._addresses import BROADCAST, IPInterface
+from ibpy.ipoib._wire.addresses import BROADCAST, IPInterface
 
 Mode: TypeAlias = Literal["datagram", "connected"]
 MODES = get_args(Mode)
 
 DEFAULT_PORT = 4755  # the number of the RFC on connected mode
 DEFAULT_QUEUE_DEPTH = 512
-LEAST_MTU = 68
+MIN_MTU = 68
 CONNECTED_MTU = 65520
-MOST_CONNECTIONS = 64
+MAX_CONNECTIONS = 64
 
 
 class HostPort(NamedTuple):
@@ -90,13 +90,13 @@ def parse_mode(mode: Mode | None, *, connects: bool) -> Mode:
 
 def parse_peers(peers: Iterable[HostPortLike] | str) -> tuple[HostPort, ...]:
     values = [peers] if isinstance(peers, str) else peers
-    parsed = tuple(dict.fromkeys(parse_host_port(value, least_port=1) for value in values))
-    if len(parsed) > MOST_CONNECTIONS:
-        raise InvalidArgument(f"a link takes at most {MOST_CONNECTIONS} peers, not {len(parsed)}")
+    parsed = tuple(dict.fromkeys(parse_host_port(value, min_port=1) for value in values))
+    if len(parsed) > MAX_CONNECTIONS:
+        raise InvalidArgument(f"a link takes at most {MAX_CONNECTIONS} peers, not {len(parsed)}")
     return parsed
 
 
-def parse_host_port(value: HostPortLike, *, least_port: int = 0) -> HostPort:
+def parse_host_port(value: HostPortLike, *, min_port: int = 0) -> HostPort:
     """Reads HOST, HOST:PORT, an IPv6 address, or [ADDRESS]:PORT."""
     port: int | str
     if not isinstance(value, str):
@@ -109,4 +109,4 @@ def parse_host_port(value: HostPortLike, *, least_port: int = 0) -> HostPort:
         raise InvalidArgument(
             f"{quoted(value)} is not HOST[:PORT]; write it like 198.51.100.2 or [2001:db8::2]:4755"
         )
-    return HostPort(host, parse_int("a port", port, least_port, 65535))
+    return HostPort(host, parse_int("a port", port, min_port, 65535))

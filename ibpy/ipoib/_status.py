@@ -11,17 +11,18 @@ import json
 import os
 import socket
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from ibpy._errors import system_errors
+from ibpy._runtime import on_fork, workers
 from ibpy.ipoib._errors import LinkError
-from ibpy.ipoib._namespace import NamespaceLike, open_namespace
+from ibpy.ipoib._host.namespace import NamespaceLike, open_namespace
 from ibpy.ipoib._settings import parse_name
 
 FORMAT = 1
 _TIMEOUT = 20.0
-_LONGEST = 64 << 20
+_MAX_SIZE = 64 << 20
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
@@ -37,20 +38,22 @@ class StatusServer:
             raise
         self._socket.listen()
         self._socket.setblocking(False)
+        on_fork(self.close)  # or the name would stay taken
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def answer(self, status: Callable[[], dict[str, Any]]) -> None:
-        try:
-            client, _ = self._socket.accept()
-        except OSError:
-            return
-        if _user(client) not in (0, os.geteuid()):
-            client.close()
-            return
-        # A reader that stalls must not hold up the control thread.
-        threading.Thread(target=_send, args=(client, status()), daemon=True).start()
+        """Serves every client that is waiting."""
+        while True:
+            try:
+                client, _ = self._socket.accept()
+            except OSError:
+                return
+            if _user(client) in (0, os.geteuid()):
+                workers.submit(_send, client, status())  # the reader may stall
+            else:
+                client.close()
 
     def close(self) -> None:
         self._socket.close()
@@ -70,6 +73,7 @@ def read_status(name: str, *, netns: NamespaceLike = None) -> dict[str, Any]:
     """
     parse_name(name)
     with (
+        system_errors(f"cannot ask for the status of {name}"),
         open_namespace(netns) as namespace,
         namespace.call(socket.socket, socket.AF_UNIX) as server,
     ):
@@ -79,7 +83,7 @@ def read_status(name: str, *, netns: NamespaceLike = None) -> dict[str, Any]:
             if os.geteuid() not in (0, _user(server)):
                 raise LinkError(f"{name} belongs to another user; ask as that user, or as root")
             with server.makefile("rb") as stream:
-                status = json.loads(stream.read(_LONGEST))
+                status = json.loads(stream.read(_MAX_SIZE))
         except ConnectionRefusedError:
             where = "here; if it is in a namespace, give --netns" if netns is None else "there"
             raise LinkError(f"ibpy runs no interface {name} {where}") from None

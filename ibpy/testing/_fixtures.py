@@ -19,7 +19,7 @@ from ibpy.testing._summary import DEVICE_PROPERTY, add_note
 from ibpy.testing._testbed import TESTBED
 
 if TYPE_CHECKING:
-    from ibpy.ipoib._pair import Node
+    from ibpy.ipoib._internal import Node
     from ibpy.sa import SAClient
     from ibpy.testing._faults import EmbeddedFaults, RealFaults
     from ibpy.verbs import Device
@@ -102,7 +102,7 @@ def _owned_by_fixture(
 @pytest.fixture
 def ipoib_link(rdma_device: Device) -> Iterator[tuple[Node, Node]]:
     """Two nodes of an IP link, each with `.interface`, `.namespace`, `.address` and `.address6`."""
-    from ibpy.ipoib._pair import linked_pair
+    from ibpy.ipoib._internal import linked_pair
 
     skip_unless(rdma_device, ["tun"])
     with linked_pair(rdma_device, peer_of(rdma_device.name) or rdma_device) as nodes:

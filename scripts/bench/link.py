@@ -30,10 +30,10 @@ import ibpy
 from ibpy import lab
 from ibpy.bench._demo import iperf3, ping
 from ibpy.ipoib import LinkError, Namespace, read_status
-from ibpy.ipoib._addresses import LinkAddress
-from ibpy.ipoib._frames import Arp, ArpOperation
-from ibpy.ipoib._namespace import gain_tun_privilege
+from ibpy.ipoib._host.namespace import gain_tun_privilege
 from ibpy.ipoib._packet import TUNSETIFF
+from ibpy.ipoib._wire.addresses import LinkAddress
+from ibpy.ipoib._wire.frames import Arp, ArpOperation
 
 MEASURES = ("ping", "tcp", "udp", "idle", "neighbours")
 MTU = 2044

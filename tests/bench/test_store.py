@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ibpy
 from ibpy.bench import BenchError, document, load, save
 from ibpy.bench._results.store import _checksum, _parse
 from tests.bench.made_up import made_up_run
@@ -99,3 +101,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(BenchError, match="No space left"):
         save(RUN, path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_missing_file_is_an_error_of_ibpys_and_of_the_usual_class(tmp_path):
+    with pytest.raises(FileNotFoundError, match="missing.json") as raised:
+        load(tmp_path / "missing.json")
+    assert isinstance(raised.value, ibpy.Error)
+    assert raised.value.errno == errno.ENOENT

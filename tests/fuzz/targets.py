@@ -15,8 +15,11 @@ from ibpy.bench._results import store
 from ibpy.cm import HandshakeError, _private_data
 from ibpy.cm._providers.socket import handshake as _handshake
 from ibpy.cm._providers.socket import messages as _messages
-from ibpy.ipoib import _connection, _frames, _ip, _packet
-from ibpy.ipoib._addresses import LinkAddress
+from ibpy.ipoib import _packet
+from ibpy.ipoib._transport import connection as _connection
+from ibpy.ipoib._wire import frames as _frames
+from ibpy.ipoib._wire import ip as _ip
+from ibpy.ipoib._wire.addresses import LinkAddress
 from ibpy.mad import Address, Mad, TransferError, _rmpp
 from ibpy.mad._transfers import Transfers
 from ibpy.sa import SAError, _path_query, _records

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import ibpy
-from ibpy.ipoib._addresses import LinkAddress
+from ibpy.ipoib._wire.addresses import LinkAddress
 from tests.ipoib.traffic import PATIENCE
 
 SLOT = 4096 + 40

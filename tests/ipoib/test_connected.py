@@ -7,9 +7,10 @@ import pytest
 
 import ibpy
 from ibpy import cm
-from ibpy.ipoib import Namespace, _connected, _dialling
+from ibpy.ipoib import Namespace
 from ibpy.ipoib._pair import await_reachable, host_address, linked_pair, node
 from ibpy.ipoib._settings import parse_host_port
+from ibpy.ipoib._transport import connected, negotiation
 from tests.ipoib.traffic import (
     Transfer,
     arrives,
@@ -29,7 +30,7 @@ def connections(node):
 
 
 def are_connected_once(a, b):
-    queues = [len(x.interface._driver.forwarder.attachment.connected._queues) for x in (a, b)]
+    queues = [len(x.interface._driver.link.transport.connected._by_queue) for x in (a, b)]
     return queues == [1, 1] and connections(a) == [b.interface.status()["link_address"]]
 
 
@@ -60,7 +61,7 @@ def test_credits_keep_floods_both_ways_within_the_receives(devices, strategy, la
     options = {"mode": "connected", "strategy": strategy, "layout": layout}
     with linked_pair(*devices, **options) as (a, b), ExitStack() as stack:
         eventually(lambda: are_connected_once(a, b))
-        before = [x.interface._driver.forwarder.attachment.connected._queues.copy() for x in (a, b)]
+        before = [x.interface._driver.link.transport.connected._by_queue.copy() for x in (a, b)]
         ends = [stack.enter_context(new_socket(x, x.address)) for x in (a, b)]
         for end in ends:
             end.bind(("", 9000))
@@ -69,13 +70,11 @@ def test_credits_keep_floods_both_ways_within_the_receives(devices, strategy, la
                 for _ in range(200):
                     end.sendto(b"x", (other.address, 9000))
         transfer(a, b)
-        assert before == [
-            x.interface._driver.forwarder.attachment.connected._queues for x in (a, b)
-        ]
+        assert before == [x.interface._driver.link.transport.connected._by_queue for x in (a, b)]
 
 
 @pytest.mark.rdma
-def test_peers_that_dial_each_other_keep_one_connection(rdma_device, devices):
+def test_peers_that_connect_to_each_other_keep_one_connection(rdma_device, devices):
     host = host_address(rdma_device) if rdma_device.name.startswith("siw") else None
     hosts = [
         host or {"rxe0": "192.0.2.1", "rxe1": "192.0.2.2"}.get(x, "127.0.0.1") for x in devices
@@ -86,7 +85,7 @@ def test_peers_that_dial_each_other_keep_one_connection(rdma_device, devices):
         node(devices[0], 1, listen=everyone[0], peers=everyone) as a,
         node(devices[1], 2, listen=everyone[1], peers=everyone) as b,
     ):
-        peers = [x.interface._driver.forwarder.attachment.connected._dialler._peers for x in (a, b)]
+        peers = [x.interface._driver.link.transport.connected._negotiator._peers for x in (a, b)]
         eventually(lambda: all(peer.link for each in peers for peer in each.values()))
         eventually(lambda: are_connected_once(a, b))
         transfer(a, b)
@@ -97,26 +96,26 @@ def test_a_broken_connection_is_made_again_under_a_transfer(link):
     a, b = link
     eventually(lambda: are_connected_once(a, b))
     with Transfer(a, b) as stream:
-        (old,) = a.interface._driver.forwarder.attachment.connected.connections.values()
-        old.managed.qp.modify(ibpy.QPState.ERR)
+        (old,) = a.interface._driver.link.transport.connected.connections.values()
+        old.cm.qp.modify(ibpy.QPState.ERR)
         eventually(lambda: old.queue.closed and are_connected_once(a, b))
         stream.flows()
 
 
 @pytest.mark.rdma
 def test_a_connection_whose_first_message_is_lost_is_given_up_and_made_again(devices, monkeypatch):
-    greet, silenced = _connected.Connected._greet, []
+    grant, silenced = connected.ConnectedMode._grant_credits, []
 
     def lose_the_first(self, connection):
         if silenced:
-            greet(self, connection)
+            grant(self, connection)
         else:
             silenced.append(connection)
 
-    monkeypatch.setattr(_connected.Connected, "_greet", lose_the_first)
-    for module in _connected, _dialling:
+    monkeypatch.setattr(connected.ConnectedMode, "_grant_credits", lose_the_first)
+    for module in connected, negotiation:
         monkeypatch.setattr(module, "CONNECT_SECONDS", 3)
-    monkeypatch.setattr(_dialling, "REST_SECONDS", 0)
+    monkeypatch.setattr(negotiation, "BACKOFF_SECONDS", 0)
     with linked_pair(*devices, mode="connected") as (a, b):
         eventually(lambda: ping(a, b.address) and are_connected_once(a, b))
         assert silenced[0].queue.closed
@@ -145,7 +144,7 @@ def test_a_peer_in_datagram_mode_gets_datagrams(rdma_device, devices):
 
 
 def test_connections_are_made_on_demand_and_up_to_a_limit(soft_fabric, monkeypatch):
-    monkeypatch.setattr(_connected, "MOST_CONNECTIONS", 1)
+    monkeypatch.setattr(connected, "MAX_CONNECTIONS", 1)
     with ExitStack() as stack:
         a, b, c = (stack.enter_context(node("soft0", n, mode="connected")) for n in (1, 2, 3))
         assert connections(a) == []

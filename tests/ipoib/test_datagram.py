@@ -3,20 +3,24 @@
 import shutil
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from ipaddress import IPv4Address
 
 import pytest
 
 import ibpy
-from ibpy.ipoib import Interface, LinkError, Namespace, _neighbours
-from ibpy.ipoib._frames import Arp, ArpOperation, parse_frame
+from ibpy.ipoib import Interface, LinkError, Namespace
+from ibpy.ipoib._neighbours import table
 from ibpy.ipoib._pair import await_reachable, linked_pair, node
+from ibpy.ipoib._transport.datagram import DatagramMode
+from ibpy.ipoib._wire.frames import Arp, ArpOperation, parse_frame
 from ibpy.lab.soft import SoftFabric
 from tests.ipoib import twin
 from tests.ipoib.stranger import stranger
 from tests.ipoib.test_frames import BAD_FRAMES
-from tests.ipoib.traffic import drops, new_socket, ping, run, transfer
+from tests.ipoib.traffic import PATIENCE, drops, new_socket, ping, run, transfer
 from tests.waiting import eventually
 
 needs_ud = pytest.mark.rdma("ud")
@@ -89,8 +93,8 @@ def test_a_restarted_peer_is_found_again(rdma_device, devices):
         addresses = set()
         for _ in range(2):
             with node(devices[1], 2) as b:
-                await_reachable(a, b.address, timeout=_neighbours.REACHABLE_SECONDS - 5)
-                await_reachable(a, b.address6, timeout=_neighbours.REACHABLE_SECONDS - 5)
+                await_reachable(a, b.address, timeout=table.REACHABLE_SECONDS - 5)
+                await_reachable(a, b.address6, timeout=table.REACHABLE_SECONDS - 5)
                 addresses.add(b.interface.status()["link_address"])
         assert len(addresses) == 2
 
@@ -136,10 +140,10 @@ def test_a_sweep_of_a_16_is_bounded_and_known_neighbours_go_on(soft_fabric):
             for number in range(start, start + 2**12):
                 sweeper.sendto(b"?", (f"10.1.{number >> 8}.{number & 255}", 9))
             await_reachable(a, b.address)
-            assert len(a.interface.status()["neighbours"]) <= _neighbours.MOST_INCOMPLETE + 1
+            assert len(a.interface.status()["neighbours"]) <= table.MAX_INCOMPLETE + 1
         assert drops(a, "neighbour_table_full") > 0
         eventually(lambda: len(a.interface.status()["neighbours"]) == 1)
-        assert len(a.interface._driver.forwarder._pending) == 0
+        assert len(a.interface._driver.link.pending) == 0
 
 
 def test_on_a_1500_byte_ethernet_ipv4_works_and_the_log_says_how_to_get_ipv6(soft_fabric, caplog):
@@ -185,3 +189,37 @@ def test_a_full_disk_ends_the_capture_but_not_the_link(soft_fabric, caplog):
     with linked_pair("soft0", "soft1", capture="/dev/full") as (a, b):
         transfer(a, b)
     assert "the capture /dev/full ends here: No space left" in caplog.text
+
+
+@pytest.mark.parametrize("change", [None, "route", "neighbour"])
+def test_a_packet_that_waited_adds_its_flow_unless_that_changed_meanwhile(
+    soft_fabric, monkeypatch, change
+):
+    real, go_on = DatagramMode._make_route, threading.Event()
+    ours, theirs = IPv4Address("203.0.113.1"), IPv4Address("203.0.113.7")
+
+    def slow(self, link, path):
+        assert link.is_group or go_on.wait(PATIENCE)
+        return real(self, link, path)
+
+    def claim(link):
+        other.send(Arp(ArpOperation.REPLY, link, theirs, link, ours).frame())
+        eventually(lambda: str(link) in str(a.interface.status()["neighbours"]))
+
+    monkeypatch.setattr(DatagramMode, "_make_route", slow)
+    with node("soft0", 1) as a, stranger("soft1", a) as other, new_socket(a, a.address) as sender:
+        datapath = a.interface._datapath
+        eventually(lambda: any("fe80" in x for x in a.interface.status()["addresses"]))
+        sender.sendto(b"hello", (str(theirs), 9))
+        eventually(lambda: a.interface.status()["neighbours"])
+        claim(other.address)
+        if change == "route":
+            before = datapath.flow_generation
+            run(a, f"ip route add {theirs} via 203.0.113.9")
+            eventually(lambda: datapath.flow_generation > before)
+        elif change == "neighbour":
+            claim(replace(other.address, qp_num=other.address.qp_num + 1))
+        go_on.set()
+        assert other.receive(0x0800).endswith(b"hello")
+        a.interface.status()  # answered once the packet is done with
+        assert (ours.packed + theirs.packed in datapath._native.hops) == (change is None)

@@ -3,11 +3,11 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_interface
 import pytest
 
 from ibpy import Gid
-from ibpy.ipoib import _neighbours
-from ibpy.ipoib._addresses import BROADCAST, LinkAddress, group_address, solicited_node
-from ibpy.ipoib._discovery import Announced, Conflict, Discovery, Send
-from ibpy.ipoib._frames import Arp, ArpOperation, Nd, NdFlags, NdType, parse_frame
-from ibpy.ipoib._neighbours import Found, Gone, Idle, NotFound, State, TableFull
+from ibpy.ipoib._neighbours import table as neighbours
+from ibpy.ipoib._neighbours.discovery import Announced, Conflict, Discovery, Send
+from ibpy.ipoib._neighbours.table import Found, Gone, Idle, NotFound, State, TableFull
+from ibpy.ipoib._wire.addresses import BROADCAST, LinkAddress, group_address, solicited_node
+from ibpy.ipoib._wire.frames import Arp, ArpOperation, Nd, NdFlags, NdType, parse_frame
 
 
 class Wire:
@@ -118,16 +118,16 @@ def test_a_neighbour_in_use_is_probed_by_unicast_and_kept(wire, node, two):
 
 
 def test_an_idle_neighbour_goes_stale_and_then_goes(wire, node, two):
-    wire.wait(_neighbours.REACHABLE_SECONDS)
+    wire.wait(neighbours.REACHABLE_SECONDS)
     assert wire.events[node] == [Idle(link_address(20))]
     assert node.table.link_of(two) == link_address(20)
-    wire.wait(_neighbours.STALE_SECONDS)
+    wire.wait(neighbours.STALE_SECONDS)
     assert node.table.entries == {}
     assert len(wire.sent) == 2
 
 
 def test_a_stale_neighbour_is_probed_when_wanted(wire, node, two):
-    wire.wait(_neighbours.REACHABLE_SECONDS)
+    wire.wait(neighbours.REACHABLE_SECONDS)
     wire.want(node, two)
     assert wire.sent[2].to == link_address(20)
     assert node.table.entries[two].state is State.REACHABLE
@@ -143,7 +143,7 @@ def test_a_restarted_neighbour_is_followed_at_once(wire, node, subnet, two):
 def test_a_restart_that_was_not_heard_is_found_by_probing(wire, node, subnet, two):
     del wire.nodes[link_address(20)]
     wire.add(21, subnet.format(2), announce=False)
-    wire.wait(_neighbours.REACHABLE_SECONDS + 3, busy=True)
+    wire.wait(neighbours.REACHABLE_SECONDS + 3, busy=True)
     assert wire.events[node] == [Gone(link_address(20))]
     wire.want(node, two)
     assert node.table.link_of(two) == link_address(21)
@@ -191,7 +191,7 @@ def test_advertisements_without_an_address_or_the_right_to_override(wire, node, 
 
     assert advertise(link_address(66), NdFlags.SOLICITED) == []
     del wire.nodes[link_address(20)]
-    wire.wait(_neighbours.REACHABLE_SECONDS, busy=True)
+    wire.wait(neighbours.REACHABLE_SECONDS, busy=True)
     assert node.table.entries[two].state is State.PROBING
     advertise(None, NdFlags.SOLICITED)
     assert node.table.entries[two].state is State.REACHABLE
@@ -205,7 +205,7 @@ def test_a_sweep_is_bounded_and_passes(wire, node, two):
 
     with pytest.raises(TableFull):
         sweep()
-    assert len(node.table.entries) == _neighbours.MOST_INCOMPLETE + 1
+    assert len(node.table.entries) == neighbours.MAX_INCOMPLETE + 1
     assert node.want(two, now=wire.now) == []
     wire.wait(3)
     assert list(node.table.entries) == [two]
@@ -213,8 +213,8 @@ def test_a_sweep_is_bounded_and_passes(wire, node, two):
 
 
 def test_the_table_has_a_limit():
-    table = _neighbours.NeighbourTable()
-    for number in range(_neighbours.MOST_NEIGHBOURS):
+    table = neighbours.NeighbourTable()
+    for number in range(neighbours.MAX_NEIGHBOURS):
         table.heard(IPv4Address(number), link_address(20), now=0, create=True)
     with pytest.raises(TableFull):
         table.heard(IPv4Address("10.0.0.1"), link_address(20), now=0, create=True)

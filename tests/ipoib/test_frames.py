@@ -8,9 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ibpy import Gid
-from ibpy.ipoib._addresses import LinkAddress, group_address, link_local, solicited_node
-from ibpy.ipoib._frames import Arp, ArpOperation, BadFrame, Nd, NdFlags, NdType, Offer, parse_frame
-from ibpy.ipoib._ip import icmpv6_packet
+from ibpy.ipoib._wire.addresses import LinkAddress, group_address, link_local, solicited_node
+from ibpy.ipoib._wire.frames import (
+    Arp,
+    ArpOperation,
+    BadFrame,
+    Nd,
+    NdFlags,
+    NdType,
+    Offer,
+    parse_frame,
+)
+from ibpy.ipoib._wire.ip import icmpv6_packet
 
 LINK = LinkAddress(0x48, Gid("fe80::2:c903:0:21"))
 GROUP = group_address(IPv6Address("ff02::1"), 0xFFFF)

@@ -2,10 +2,10 @@ from ipaddress import IPv4Address
 
 import pytest
 
-from ibpy.ipoib import _groups
-from ibpy.ipoib._addresses import group_address
-from ibpy.ipoib._groups import GroupTable, Join, Leave
-from ibpy.ipoib._host import parse_groups
+from ibpy.ipoib._host.netdev import parse_groups
+from ibpy.ipoib._transport import groups
+from ibpy.ipoib._transport.groups import GroupTable, Join, Leave
+from ibpy.ipoib._wire.addresses import group_address
 
 
 def group(number):
@@ -66,8 +66,8 @@ def test_listening_replaces_a_send_only_join_whose_outcome_then_does_not_count(t
 
 
 def test_both_kinds_have_a_limit(table):
-    assert len(table.set_memberships(map(group, range(2000)))) == _groups.MOST_MEMBERSHIPS
-    assert sum(len(table.want(group(n))) for n in range(2000, 4000)) == _groups.MOST_SEND_ONLY
+    assert len(table.set_memberships(map(group, range(2000)))) == groups.MAX_MEMBERSHIPS
+    assert sum(len(table.want(group(n))) for n in range(2000, 4000)) == groups.MAX_SEND_ONLY
 
 
 def test_the_kernels_tables_are_read_for_one_interface():

@@ -1,6 +1,6 @@
 import pytest
 
-from ibpy.ipoib._ip import OFFLOAD_HEADER_SIZE, Outgoing, too_big, unreachable
+from ibpy.ipoib._wire.ip import OFFLOAD_HEADER_SIZE, Outgoing, too_big, unreachable
 from tests.ipoib import twin
 
 

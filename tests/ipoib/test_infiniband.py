@@ -75,7 +75,7 @@ def up(nodes):
 
 @pytest.mark.parametrize("mode", ["datagram", "connected"])
 def test_each_neighbours_sl_comes_from_its_path_record(subnet, mode):
-    connected = mode == "connected"  # a connection has one SL, that of the end that dialled
+    connected = mode == "connected"  # a connection has one SL, that of the end that made it
     with subnet.hosts("node1", "storage", options=["--mode", mode]) as nodes:
         node1, storage = up(nodes)
         before = subnet.sent("node1", 5), subnet.sent("storage", 5), subnet.sent("storage", 0)

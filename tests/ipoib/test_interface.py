@@ -15,10 +15,13 @@ import pytest
 
 import ibpy
 from ibpy.cli import main
-from ibpy.ipoib import Interface, LinkError, Namespace, _status, _tun, read_status
+from ibpy.ipoib import Interface, LinkError, Namespace, _status, read_status
+from ibpy.ipoib._host import tun
 from ibpy.ipoib._pair import linked_pair, node
 from ibpy.ipoib._settings import parse_host_port
 from tests.ipoib.traffic import daemon, ping
+from tests.leaks import interrupt_everywhere, nothing_left_behind
+from tests.processes import forked, run_script
 from tests.waiting import eventually
 
 
@@ -92,7 +95,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(namespace, capsys, arguments
 
 
 def test_no_tun(namespace, monkeypatch):
-    monkeypatch.setattr(_tun, "_DEVICE", "/dev/net/absent")
+    monkeypatch.setattr(tun, "_DEVICE", "/dev/net/absent")
     with pytest.raises(LinkError, match="modprobe tun"):
         Interface("ib0", device="soft0", netns=namespace)
 
@@ -227,3 +230,76 @@ def test_a_capture_spares_the_old_file_if_the_start_fails_and_refuses_a_pipe(nam
     assert b"precious" not in old.read_bytes()
     with pytest.raises(LinkError, match="regular file"):
         Interface("ib0", device="soft0", netns=namespace, capture=pipe)
+
+
+@pytest.mark.parametrize("mode", ["datagram", "connected"])
+def test_ctrl_c_at_any_point_of_making_one_leaves_nothing(namespace, mode):
+    def make():
+        link = Interface("ib0", device="soft0", netns=namespace, mode=mode, queue_depth=8)
+        sys.setprofile(None)  # no Ctrl-C from here on
+        link.close()
+
+    make()  # so that everything is imported
+    with nothing_left_behind():
+        assert interrupt_everywhere(make) > 10
+    assert interfaces(namespace) == []
+
+
+def test_a_thread_that_outlives_the_main_one_can_make_and_use_a_link(soft_fabric):
+    script = """if True:
+        import threading
+        from ibpy.ipoib._pair import node
+        from tests.ipoib.traffic import ping
+        early = node("soft0", 1, mode="connected")
+        a = early.__enter__()
+        def late():
+            threading.main_thread().join()
+            with node("soft1", 2, mode="connected") as b:
+                ping(a, b.address, "-Mdo -s60000")
+                print(len(a.interface.status()["connections"]))
+        threading.Thread(target=late).start()
+    """
+    result = run_script(script, cwd=Path(__file__).parents[2])
+    assert (result.returncode, result.stdout, result.stderr) == (0, "1\n", "")
+
+
+def test_a_forked_child_neither_closes_the_interface_nor_keeps_it(namespace):
+    def child(pipe):
+        link.close()
+        with pytest.raises(ibpy.ClosedError):
+            link.status()
+        pipe.send("closed")
+        pipe.recv()
+
+    with Interface("ib0", device="soft0", netns=namespace) as link, forked(child) as (_, pipe):
+        assert pipe.recv() == "closed"
+        assert read_status("ib0", netns=namespace)["carrier"]
+        link.close()
+        assert interfaces(namespace) == []
+
+
+def test_running_out_of_descriptors_at_any_point_is_an_error_of_ibpys(namespace):
+    script = """if True:
+        import errno, os, resource, socket, ibpy
+        from ibpy.ipoib import Interface
+        def make():
+            Interface("ib0", device="soft0", queue_depth=8).close()
+        make()
+        for limit in range(3, 200):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 200))
+            try:
+                make()
+                break
+            except ibpy.Error as error:
+                print(getattr(error, "errno", None) == errno.EMFILE)
+        assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    """
+    result = namespace.call(run_script, script)
+    assert result.returncode == 0, result.stderr
+    assert "True" in result.stdout
+
+
+def test_a_missing_program_is_an_error_of_ibpys_and_of_the_usual_class(namespace):
+    with pytest.raises(FileNotFoundError, match="/no/such/program") as raised:
+        namespace.run(["/no/such/program"])
+    assert isinstance(raised.value, ibpy.Error)

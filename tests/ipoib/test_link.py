@@ -8,8 +8,8 @@ from ipaddress import ip_address
 import pytest
 
 from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
-from ibpy.ipoib._addresses import group_address
 from ibpy.ipoib._pair import linked_pair
+from ibpy.ipoib._wire.addresses import group_address
 from tests.ipoib.traffic import (
     EMULATED,
     arrives,
@@ -57,9 +57,11 @@ def test_tcp_over_ipv6_runs_no_python_per_packet(link, monkeypatch):
     handed_up = []
     for node in link:
         datapath = node.interface._datapath
-        put = datapath._on_packet
+        real = datapath._on_packet
         monkeypatch.setattr(
-            datapath, "_on_packet", lambda *args, put=put: not handed_up.append(args) and put(*args)
+            datapath,
+            "_on_packet",
+            lambda packet, real=real: handed_up.append(packet) or real(packet),
         )
     transfer(a, b, 4 << 20, b.address6)
     assert len(handed_up) < 20

@@ -19,7 +19,7 @@ both_modes = pytest.mark.parametrize("mode", ["datagram", "connected"])
 
 
 def datagram_qp(node):
-    return node.interface._driver.forwarder.attachment.datagram.qp
+    return node.interface._driver.link.transport.datagram.qp
 
 
 def has_carrier(node):
@@ -58,7 +58,7 @@ def new_gid(faults, a):
 
 
 def moved_pkey(faults, a):
-    was_first = a.interface._driver.forwarder.attachment.port.pkey_index == 0
+    was_first = a.interface._driver.link.port.pkey_index == 0
     faults.change_pkeys([0x8010, 0xFFFF] if was_first else [0xFFFF, 0x8010])
 
 
@@ -172,9 +172,9 @@ def test_deleting_the_interface_ends_it(soft_fabric):
 
 
 @both_modes
-def test_a_restart_lets_go_of_what_it_replaces(soft_faults, mode):
+def test_a_restart_frees_what_it_replaces(soft_faults, mode):
     with linked_pair("soft0", "soft1", mode=mode) as (a, b):
-        replaced = weakref.ref(a.interface._driver.forwarder)
+        replaced = weakref.ref(a.interface._driver.link)
         with surviving("port down and up", a, b):
             port_flap(soft_faults, a)
         eventually(lambda: gc.collect() >= 0 and replaced() is None)

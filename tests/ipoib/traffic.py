@@ -1,4 +1,4 @@
-"""Ordinary IP traffic between nodes, and patience."""
+"""Ordinary IP traffic between nodes."""
 
 import hashlib
 import json

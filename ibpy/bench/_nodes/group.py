@@ -14,7 +14,7 @@ from ibpy._text import quoted
 from ibpy.bench._errors import BenchError
 from ibpy.bench._nodes.protocol import PHASES, Channel, Request, gather
 from ibpy.bench._plan import MAX_SECONDS
-from ibpy.lab._process import kill_daemon, spawn_daemon
+from ibpy.lab._internal import kill_daemon, spawn_daemon
 
 T = TypeVar("T")
 

@@ -44,7 +44,7 @@ class Node:
     def hello(self, request: Request) -> Environment:
         no_link_because = None
         if request.needs_link:
-            from ibpy.ipoib._namespace import gain_tun_privilege
+            from ibpy.ipoib._internal import gain_tun_privilege
 
             try:
                 gain_tun_privilege()  # before the device, which may start threads

@@ -8,7 +8,7 @@ import shutil
 from dataclasses import fields
 from pathlib import Path
 
-from ibpy._errors import InvalidArgument
+from ibpy._errors import InvalidArgument, system_errors
 from ibpy._text import format_size, quoted
 from ibpy.bench import _schema
 from ibpy.bench._errors import BenchError
@@ -25,12 +25,13 @@ def document(run: Run) -> Document:
 
 
 def save(run: Run, path: str | os.PathLike[str]) -> None:
-    write_atomically(Path(path), json.dumps(document(run), allow_nan=False) + "\n")
+    with system_errors("cannot write a result file"):
+        write_atomically(Path(path), json.dumps(document(run), allow_nan=False) + "\n")
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Raises BenchError, naming the cause, if the file is not as ibpy wrote it."""
-    with Path(path).open("rb") as file:
+    with system_errors("cannot read a result file"), Path(path).open("rb") as file:
         data = file.read(MAX_FILE_SIZE + 1)
     try:
         return _parse(data)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from ibpy._errors import system_errors
 from ibpy.bench._nodes.group import NodeGroup, Placement, checked_timeout, local_group
 from ibpy.bench._plan import Cell, Plan
 from ibpy.bench._results.run import Run
@@ -39,7 +40,8 @@ def run(
     """
     placement = Placement(devices, [frozenset(allowed) for allowed in cpus])
     group = local_group(placement, checked_timeout())
-    return run_with(group, plan, Path(output) if output else None, progress)
+    with system_errors("cannot run the benchmark"):
+        return run_with(group, plan, Path(output) if output else None, progress)
 
 
 def run_with(

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ibpy.ipoib._addresses import LinkAddress
+from ibpy.ipoib._wire.addresses import LinkAddress
 
-MOST_MEMBERSHIPS = 1024
-MOST_SEND_ONLY = 1024
+MAX_MEMBERSHIPS = 1024
+MAX_SEND_ONLY = 1024
 IDLE_SECONDS = 60.0
 
 
@@ -54,8 +54,8 @@ class GroupTable:
         self._send_only = 0
 
     def set_memberships(self, groups: Iterable[LinkAddress]) -> list[Action]:
-        """Groups after the first `MOST_MEMBERSHIPS` are ignored."""
-        wanted = dict.fromkeys(list(dict.fromkeys(groups))[:MOST_MEMBERSHIPS])
+        """Groups after the first `MAX_MEMBERSHIPS` are ignored."""
+        wanted = dict.fromkeys(list(dict.fromkeys(groups))[:MAX_MEMBERSHIPS])
         actions: list[Action] = [
             self._leave(group)
             for group, entry in list(self.entries.items())
@@ -66,7 +66,7 @@ class GroupTable:
 
     def want(self, group: LinkAddress) -> list[Action]:
         """There is a packet for `group`."""
-        if group in self.entries or self._send_only >= MOST_SEND_ONLY:
+        if group in self.entries or self._send_only >= MAX_SEND_ONLY:
             return []
         return [self._add(group, True)]
 

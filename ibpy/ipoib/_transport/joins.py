@@ -1,4 +1,4 @@
-"""Where paths and multicast groups come from. Every call here may block."""
+"""Joining and leaving multicast groups, on InfiniBand and on RoCE. Every call here may block."""
 
 from __future__ import annotations
 
@@ -10,17 +10,15 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING, Protocol
 
-from ibpy._paths import resolver
 from ibpy._rdmacm import Groups, Unavailable
-from ibpy._runtime import run_blocking
-from ibpy.ipoib._addresses import ALL_NODES
-from ibpy.verbs import Device, Feature, Gid, LinkLayer, Path, Port
+from ibpy.ipoib._wire.addresses import ALL_NODES
+from ibpy.verbs import Gid, Path, Port
 from ibpy.verbs._internal import PathRequest
 
 if TYPE_CHECKING:
     from ibpy.sa import Group
 
-TIMEOUT = 3.0
+SA_TIMEOUT = 3.0
 
 _ETHERNET_QKEY = 0x0B1B  # as OpenSM gives its broadcast groups
 _ETHERNET_GROUPS = IPv4Network("239.192.0.0/14")  # for use within an organisation: RFC 2365
@@ -32,10 +30,7 @@ class Membership:
     qkey: int
 
 
-class Fabric(Protocol):
-    def path(self, gid: Gid, *, fresh: bool) -> Path:
-        """`fresh` bypasses any cache."""
-
+class Joins(Protocol):
     def join(self, mgid: Gid, *, send_only: bool) -> Membership:
         """The first group joined must be the broadcast group. Joining again is harmless."""
 
@@ -44,29 +39,19 @@ class Fabric(Protocol):
     def close(self) -> None: ...
 
 
-def is_roce(device: Device) -> bool:
-    return device.supports(Feature.UD) and device.port.query().link_layer is LinkLayer.ETHERNET
-
-
-class InfiniBand:
-    """The subnet administrator decides everything.
+class SAJoins:
+    """InfiniBand, where the subnet administrator has the groups.
 
     `on_change` is called, on any thread, when earlier answers may have become wrong.
     """
 
-    def __init__(self, port: Port, source: Gid, pkey: int, on_change: Callable[[], None]) -> None:
+    def __init__(self, port: Port, on_change: Callable[[], None]) -> None:
         from ibpy.sa import SAClient
 
-        self._sa = SAClient(port, timeout=TIMEOUT)
+        self._sa = SAClient(port, timeout=SA_TIMEOUT)
         self._sa.on_change(on_change)
-        self._source, self._pkey = source, pkey
         self._groups: dict[Gid, Group] = {}
         self._broadcast: Group | None = None
-
-    def path(self, gid: Gid, *, fresh: bool) -> Path:
-        if fresh:
-            self._sa.invalidate(gid)
-        return self._sa.path(gid, sgid=self._source, pkey=self._pkey)
 
     def join(self, mgid: Gid, *, send_only: bool) -> Membership:
         from ibpy.sa import JoinState, SAError
@@ -90,7 +75,7 @@ class InfiniBand:
         self._sa.close()
 
 
-class Ethernet:
+class IgmpJoins:
     """RoCE has no SA, and its switches know only IP groups.
 
     So each IPoIB group is hashed to one of those. A clash costs only some unwanted packets, which
@@ -100,22 +85,18 @@ class Ethernet:
     def __init__(self, port: Port, source: Gid, qkey: int | None) -> None:
         self._port, self._source = port, source
         self._qkey = _ETHERNET_QKEY if qkey is None else qkey
-        self._mtu = port.query().active_mtu
         self._users: defaultdict[Gid, set[Gid]] = defaultdict(set)
         self._igmp: Groups | None = None
         if source.ip.version == 4:
             with suppress(Unavailable):
                 self._igmp = Groups(port, source=source)
 
-    def path(self, gid: Gid, *, fresh: bool) -> Path:
-        request = PathRequest(self._port, self._source, gid)
-        return run_blocking(resolver.resolve(request, TIMEOUT, fresh=fresh))
-
     def join(self, mgid: Gid, *, send_only: bool) -> Membership:
         group = self._ip_group(mgid)
-        path = (
-            self._igmp.join(group, send_only=send_only) if self._igmp else self._plain_path(group)
-        )
+        if self._igmp:
+            path = self._igmp.join(group, send_only=send_only)
+        else:
+            path = PathRequest(self._port, self._source, group).default_path()
         self._users[group].add(mgid)
         return Membership(path, self._qkey)
 
@@ -136,6 +117,3 @@ class Ethernet:
             return Gid(ALL_NODES)
         digest = zlib.crc32(mgid + self._qkey.to_bytes(4))
         return Gid(_ETHERNET_GROUPS[digest % _ETHERNET_GROUPS.num_addresses])
-
-    def _plain_path(self, gid: Gid) -> Path:
-        return Path(dgid=gid, sgid=self._source, mtu=self._mtu)

@@ -1,4 +1,4 @@
-"""Next hops and news of changes, from netlink.
+"""Next hops and notifications of changes, from netlink.
 
 These two speak netlink directly. A look-up is made for every new destination, and through
 pyroute2 each would keep the GIL from the packet threads some fifty times as long.
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from ibpy.ipoib._addresses import BROADCAST, IP
+from ibpy.ipoib._wire.addresses import BROADCAST, IP
 
 _MESSAGE = struct.Struct("=IHHII")  # length, type, flags, sequence, sender
 _ROUTE = struct.Struct("=BBB4xB4x")  # family, prefix lengths of destination and source, type
@@ -22,11 +22,11 @@ _INDEX = struct.Struct("=4xI")  # at the same place in messages about links and 
 
 _REQUEST = 1
 _NEW_ROUTE, _GET_ROUTE = 24, 26
-_LINK_AND_ADDRESS_NEWS = range(16, 22)
+_LINK_AND_ADDRESS_TYPES = range(16, 22)
 _RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_GATEWAY, _RTA_VIA = 1, 2, 4, 5, 18
 _RTN_BROADCAST = 3
 _LINKS, _ADDRESSES, _ROUTES_AND_RULES = 0x1, 0x110, 0x404C0
-_LONGEST_MESSAGE = 1 << 15
+_MAX_MESSAGE = 1 << 15
 
 
 class Routes:
@@ -65,7 +65,7 @@ class Routes:
         self._socket.send(
             _MESSAGE.pack(_MESSAGE.size + len(body), _GET_ROUTE, _REQUEST, 0, 0) + body
         )
-        kind, route = next(_messages(self._socket.recv(_LONGEST_MESSAGE)))
+        kind, route = next(_messages(self._socket.recv(_MAX_MESSAGE)))
         return route if kind == _NEW_ROUTE else None
 
 
@@ -92,18 +92,19 @@ class Monitor:
         changes = Changes()
         while True:
             try:
-                news = self._socket.recv(_LONGEST_MESSAGE)
+                data = self._socket.recv(_MAX_MESSAGE)
             except BlockingIOError:
                 return changes
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                return Changes(interface=True, routes=True)  # news was lost
-            for kind, body in _messages(news):
-                if kind not in _LINK_AND_ADDRESS_NEWS:
+                changes.interface = changes.routes = True  # notifications were lost
+                continue
+            for kind, body in _messages(data):
+                if kind not in _LINK_AND_ADDRESS_TYPES:
                     changes.routes = True
                 elif _INDEX.unpack_from(body)[0] == self._index:
-                    changes.interface = changes.routes = True  # routes can go without a word
+                    changes.interface = changes.routes = True  # its routes may go unannounced
 
     def close(self) -> None:
         self._socket.close()

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import TypeAlias
 
-from ibpy.ipoib._addresses import IP, LinkAddress
+from ibpy.ipoib._wire.addresses import IP, LinkAddress
 
-MOST_NEIGHBOURS = 8192
-MOST_INCOMPLETE = 1024
+MAX_NEIGHBOURS = 8192
+MAX_INCOMPLETE = 1024
 TRIES = 3
 RETRY_SECONDS = 1.0
 REACHABLE_SECONDS = 20.0
@@ -94,7 +94,7 @@ class NeighbourTable:
         """There is a packet for `ip`. Raises `TableFull`."""
         entry = self.entries.get(ip)
         if entry is None:
-            if self._incomplete >= MOST_INCOMPLETE:
+            if self._incomplete >= MAX_INCOMPLETE:
                 raise TableFull
             entry = self._add(ip, now)
         elif entry.state is State.STALE:
@@ -148,7 +148,7 @@ class NeighbourTable:
         return Solicit(ip, entry.link)
 
     def _add(self, ip: IP, now: float) -> Neighbour:
-        if len(self.entries) >= MOST_NEIGHBOURS:
+        if len(self.entries) >= MAX_NEIGHBOURS:
             raise TableFull
         self._incomplete += 1
         entry = self.entries[ip] = Neighbour(State.INCOMPLETE, now)

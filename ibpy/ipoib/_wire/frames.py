@@ -9,8 +9,8 @@ from enum import IntEnum, IntFlag
 from ipaddress import IPv4Address, IPv6Address
 from typing import Self, TypeAlias
 
-from ibpy.ipoib._addresses import IP, LinkAddress
-from ibpy.ipoib._ip import IPV6_HEADER, icmpv6_checksum, icmpv6_packet
+from ibpy.ipoib._wire.addresses import IP, LinkAddress
+from ibpy.ipoib._wire.ip import IPV6_HEADER, icmpv6_checksum, icmpv6_packet
 from ibpy.verbs import Gid
 
 HEADER_SIZE = 4
@@ -170,7 +170,7 @@ class Offer:
     port: int
     """0 declines: the sender is in datagram mode, or has no room."""
     asking: bool = False
-    """The sender wants to dial, and needs an offer in return."""
+    """The sender wants to connect, and needs an offer in return."""
 
     @classmethod
     def declining(cls, sender: LinkAddress) -> Self:

@@ -9,14 +9,14 @@ import os
 import socket
 import struct
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
-from ibpy._errors import ClosedError, InvalidArgument
+from ibpy._errors import ClosedError, InvalidArgument, system_errors
+from ibpy._runtime import start_thread
 from ibpy._text import quoted
 from ibpy.ipoib._errors import LinkError
 
@@ -46,7 +46,8 @@ class Namespace:
 
     def __init__(self, name: str | os.PathLike[str] | None = None) -> None:
         self._name = "a new network namespace" if name is None else f"namespace {os.fspath(name)}"
-        self._fd = _on_new_thread(_create) if name is None else _open(os.fspath(name))
+        with system_errors(f"cannot open {self._name}"):
+            self._fd = _on_new_thread(_create) if name is None else _open(os.fspath(name))
 
     @property
     def path(self) -> str:
@@ -69,11 +70,13 @@ class Namespace:
 
     def popen(self, command: Sequence[str], **options: Any) -> subprocess.Popen[Any]:
         """Starts a program inside, as `subprocess.Popen` does."""
-        return self.call(subprocess.Popen, command, **options)
+        with system_errors(f"cannot start a program in {self._name}"):
+            return self.call(subprocess.Popen, command, **options)
 
     def run(self, command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[Any]:
         """Runs a program inside, as `subprocess.run` does."""
-        return self.call(subprocess.run, command, **options)
+        with system_errors(f"cannot run a program in {self._name}"):
+            return self.call(subprocess.run, command, **options)
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
@@ -97,7 +100,7 @@ class Namespace:
         raise LinkError(f"cannot enter {self._name}: {_last_error()}; run as root")
 
 
-class _Here(Namespace):
+class _Current(Namespace):
     """Whichever namespace the calling thread is in. Entering that needs no privilege."""
 
     def __init__(self) -> None:
@@ -107,7 +110,7 @@ class _Here(Namespace):
         pass
 
 
-class _Shared(Namespace):
+class _Duplicate(Namespace):
     """A namespace that stays usable when the object that it came from is closed."""
 
     def __init__(self, other: Namespace) -> None:
@@ -120,8 +123,8 @@ NamespaceLike: TypeAlias = Namespace | str | os.PathLike[str] | None
 def open_namespace(netns: NamespaceLike) -> Namespace:
     """A handle of the caller's own, to be closed. None stands for the current namespace."""
     if netns is None:
-        return _Here()
-    return _Shared(netns) if isinstance(netns, Namespace) else Namespace(netns)
+        return _Current()
+    return _Duplicate(netns) if isinstance(netns, Namespace) else Namespace(netns)
 
 
 def gain_tun_privilege() -> bool:
@@ -204,7 +207,5 @@ def _on_new_thread(function: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="ibpy-netns", daemon=True)
-    thread.start()
-    thread.join()
+    start_thread("netns", run).join()
     return outcome.result()

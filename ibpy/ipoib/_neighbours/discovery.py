@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 from typing import TypeAlias
 
-from ibpy.ipoib._addresses import (
+from ibpy.ipoib._neighbours.table import Action as TableAction
+from ibpy.ipoib._neighbours.table import Found, Gone, Idle, NeighbourTable, NotFound, Solicit
+from ibpy.ipoib._wire.addresses import (
     ALL_NODES,
     BROADCAST,
     IP,
@@ -16,9 +18,7 @@ from ibpy.ipoib._addresses import (
     group_address,
     solicited_node,
 )
-from ibpy.ipoib._frames import Arp, ArpOperation, Nd, NdFlags, NdType
-from ibpy.ipoib._neighbours import Action as TableAction
-from ibpy.ipoib._neighbours import Found, Gone, Idle, NeighbourTable, NotFound, Solicit
+from ibpy.ipoib._wire.frames import Arp, ArpOperation, Nd, NdFlags, NdType
 
 ANNOUNCEMENTS = 3
 ANNOUNCE_SECONDS = 1.0

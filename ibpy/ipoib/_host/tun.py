@@ -9,9 +9,10 @@ import os
 import socket
 import struct
 
+from ibpy._runtime import on_fork
 from ibpy.ipoib._errors import LinkError
-from ibpy.ipoib._ip import OFFLOAD_HEADER_SIZE
 from ibpy.ipoib._packet import TUNGETIFF, TUNSETCARRIER, TUNSETIFF, TUNSETOFFLOAD
+from ibpy.ipoib._wire.ip import OFFLOAD_HEADER_SIZE
 
 _DEVICE = "/dev/net/tun"
 _IFREQ = struct.Struct("16sH22x")
@@ -24,6 +25,7 @@ class Tun:
 
     def __init__(self, name: str, *, offload: bool) -> None:
         self._fd = _open()
+        on_fork(self.close)  # or the interface would last as long as the child
         try:
             _create(self._fd, name)
             self.index = socket.if_nametoindex(name)
@@ -51,7 +53,9 @@ class Tun:
             os.write(self._fd, bytes(OFFLOAD_HEADER_SIZE) + packet)
 
     def close(self) -> None:
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def _offload(self, features: int) -> bool:
         try:

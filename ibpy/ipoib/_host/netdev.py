@@ -1,4 +1,4 @@
-"""The host's side of the link: the interface, and what the kernel knows about it."""
+"""The network interface, and what the kernel knows about it."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from ipaddress import IPv4Address, IPv6Address, ip_interface
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ibpy.ipoib._addresses import IP, IPInterface
 from ibpy.ipoib._errors import LinkError
-from ibpy.ipoib._namespace import NamespaceLike, open_namespace
-from ibpy.ipoib._routes import Monitor, Routes
-from ibpy.ipoib._tun import Tun
+from ibpy.ipoib._host.namespace import NamespaceLike, open_namespace
+from ibpy.ipoib._host.routes import Monitor, Routes
+from ibpy.ipoib._host.tun import Tun
+from ibpy.ipoib._wire.addresses import IP, IPInterface
 
 T = TypeVar("T")
 
@@ -25,13 +25,13 @@ _NO_GENERATED_ADDRESS = "1"
 
 
 @dataclass(frozen=True, slots=True)
-class HostState:
+class NetDeviceState:
     up: bool = False
     mtu: int = 0
     addresses: tuple[IPInterface, ...] = ()
 
 
-class Host:
+class NetDevice:
     def __init__(self, name: str, netns: NamespaceLike, *, offload: bool) -> None:
         self._name = name
         with contextlib.ExitStack() as stack:
@@ -56,7 +56,7 @@ class Host:
             if mtu:
                 netlink.link("set", index=index, mtu=mtu)
             for address in add:
-                with _explained(f"cannot give {self._name} the address {address}"):
+                with _netlink_errors(f"cannot give {self._name} the address {address}"):
                     netlink.addr(
                         "replace",
                         index=index,
@@ -75,14 +75,16 @@ class Host:
         with contextlib.suppress(OSError):  # no IPv6, or a container's read-only /proc/sys
             self.namespace.call(setting.write_text, _NO_GENERATED_ADDRESS)
 
-    def state(self) -> HostState:
-        def read(netlink: Any) -> HostState:
+    def state(self) -> NetDeviceState:
+        def read(netlink: Any) -> NetDeviceState:
             (link,) = netlink.link("get", index=self.tun.index)
             addresses = tuple(
                 ip_interface((a.get_attr("IFA_LOCAL") or a.get_attr("IFA_ADDRESS"), a["prefixlen"]))
                 for a in netlink.get_addr(index=self.tun.index)
             )
-            return HostState(bool(link["flags"] & _IFF_UP), link.get_attr("IFLA_MTU"), addresses)
+            return NetDeviceState(
+                bool(link["flags"] & _IFF_UP), link.get_attr("IFLA_MTU"), addresses
+            )
 
         return self._with_netlink(read)
 
@@ -95,7 +97,7 @@ class Host:
         from pyroute2 import IPRoute
 
         def inside() -> T:
-            with _explained(f"cannot configure {self._name}"), IPRoute(groups=0) as netlink:
+            with _netlink_errors(f"cannot configure {self._name}"), IPRoute(groups=0) as netlink:
                 return function(netlink)
 
         try:
@@ -106,7 +108,7 @@ class Host:
 
 
 @contextlib.contextmanager
-def _explained(attempt: str) -> Iterator[None]:
+def _netlink_errors(attempt: str) -> Iterator[None]:
     from pyroute2 import NetlinkError
 
     try:

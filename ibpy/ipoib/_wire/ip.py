@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 
-from ibpy.ipoib._addresses import BROADCAST, IP
-from ibpy.ipoib._datapath import checksum, segment
+from ibpy.ipoib._packet import checksum, segment
+from ibpy.ipoib._wire.addresses import BROADCAST, IP
 
 OFFLOAD_HEADER_SIZE = 10
 IPV6_HEADER = struct.Struct("!IHBB16s16s")
-IPV6_LEAST_MTU = 1280
+IPV6_MIN_MTU = 1280
 
 _IPV4_HEADER = struct.Struct("!BBHHHBBH4s4s")
-_IPV4_LEAST_MTU = 576
+_IPV4_MIN_MTU = 576
 _DONT_FRAGMENT, _MORE_FRAGMENTS, _FRAGMENT_OFFSET = 0x4000, 0x2000, 0x1FFF
 _ICMP_ERRORS = {3, 4, 5, 11, 12}
 _FIRST_ICMPV6_QUERY = 128
@@ -30,7 +30,7 @@ class Outgoing:
 
     read: bytes
     """As TUN gave it, offload header first."""
-    longest: int
+    segment_length: int
     """The length of its longest segment."""
 
     @property
@@ -130,9 +130,9 @@ def _error(packet: Outgoing, fields: tuple[int, int, int]) -> bytes | None:
     source, destination = packet.destination, packet.source
     message = struct.pack("!BBxxI", *fields)
     if not packet.is_ipv4:
-        message += packet.ip[: IPV6_LEAST_MTU - IPV6_HEADER.size - len(message)]
+        message += packet.ip[: IPV6_MIN_MTU - IPV6_HEADER.size - len(message)]
         return icmpv6_packet(destination if source.is_multicast else source, destination, message)
-    message += packet.ip[: _IPV4_LEAST_MTU - _IPV4_HEADER.size - len(message)]
+    message += packet.ip[: _IPV4_MIN_MTU - _IPV4_HEADER.size - len(message)]
     length = _IPV4_HEADER.size + len(message)
     header = _IPV4_HEADER.pack(
         0x45, 0, length, 0, 0, 64, socket.IPPROTO_ICMP, 0, source.packed, destination.packed

@@ -6,16 +6,16 @@ import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from ibpy.ipoib._addresses import LinkAddress
 from ibpy.ipoib._datapath import Hop, NetQueue
-from ibpy.ipoib._settings import MOST_CONNECTIONS, HostPort
+from ibpy.ipoib._settings import MAX_CONNECTIONS
+from ibpy.ipoib._wire.addresses import LinkAddress
 
 if TYPE_CHECKING:
-    from ibpy import cm
+    from ibpy.cm import Connection as CmConnection
 
 SEND_DEPTH = 36
 RECEIVE_DEPTH = 64
-MOST_QUEUES = MOST_CONNECTIONS + 16  # connects that cross have two for a moment
+MAX_QUEUES = MAX_CONNECTIONS + 16  # connects that cross have two for a moment
 
 _HELLO = struct.Struct("!5s20sH")
 _HELLO_VERSION = b"ibpy\x01"
@@ -44,22 +44,21 @@ class Hello:
 class Connection:
     """It is up once the connection manager has finished and each end has given the other credits.
 
-    The end that dialled gives its credits first, because iWARP lets no one else speak first.
+    The active end gives its credits first, because on iWARP it must send the first message.
     """
 
-    managed: cm.Connection
+    cm: CmConnection
     queue: NetQueue
-    dialled: HostPort | None
-    """None if the peer dialled."""
+    active: bool
+    """Whether we connected, rather than accepted."""
     deadline: float
     peer: LinkAddress | None = None
     """Known once the connection manager has finished."""
-    greeted: bool = False
+    has_credits: bool = False
     hop: Hop | None = None
     """Set while it is up."""
 
 
 def supersedes(new: Connection, old: Connection, ours: LinkAddress, theirs: LinkAddress) -> bool:
-    """Both ends keep the connection that the greater address dialled, and of two such the later."""
-    same_dialler = bool(new.dialled) == bool(old.dialled)
-    return same_dialler or bool(new.dialled) == (ours > theirs)
+    """Both ends keep the connection that the greater address made, and of two such the later."""
+    return new.active == old.active or new.active == (ours > theirs)

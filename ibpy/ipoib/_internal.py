@@ -1,0 +1,14 @@
+"""What other packages of ibpy may use of `ipoib`, beyond its public names."""
+
+from ibpy.ipoib._host.namespace import gain_tun_privilege
+from ibpy.ipoib._pair import Node, linked_pair
+from ibpy.ipoib._settings import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
+
+__all__ = [
+    "DEFAULT_PORT",
+    "DEFAULT_QUEUE_DEPTH",
+    "MODES",
+    "Node",
+    "gain_tun_privilege",
+    "linked_pair",
+]

@@ -1,0 +1,1 @@
+"""From a next hop's IP address to its link address: ARP and IPv6 neighbour discovery."""

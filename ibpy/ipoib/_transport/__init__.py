@@ -1,0 +1,1 @@
+"""From a link address to a hop: paths, multicast groups and connections."""
