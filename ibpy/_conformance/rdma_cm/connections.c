@@ -268,6 +268,50 @@ CASE(the_infiniband_port_space_connects_too, infiniband_cm)
     send_text(pair.client, pair.server, NULL);
 }
 
+/* Only rdma_create_ep can choose the type of QP. */
+static struct rdma_cm_id *uc_endpoint(int flags, int port)
+{
+    char service[8];
+    struct rdma_cm_id *id;
+    struct rdma_addrinfo hints = {
+        .ai_flags = flags, .ai_port_space = RDMA_PS_IB, .ai_qp_type = IBV_QPT_UC};
+    struct rdma_addrinfo *found;
+    snprintf(service, sizeof service, "%d", port);
+    OK(rdma_getaddrinfo(server_host, service, &hints, &found));
+    found->ai_port_space = RDMA_PS_IB;
+    found->ai_qp_type = IBV_QPT_UC;
+    OK(rdma_create_ep(&id, found, NULL, NULL));
+    OK(rdma_migrate_id(id, rdma_create_event_channel()));
+    return id;
+}
+
+CASE(uc_connects_in_the_infiniband_port_space, infiniband_cm)
+{
+    struct pair pair = {.listener = uc_endpoint(RAI_PASSIVE, 0)};
+    OK(rdma_listen(pair.listener, 0));
+    pair.client = with_qp(uc_endpoint(0, port_of(pair.listener)));
+    OK(rdma_connect(pair.client, &usual));
+    pair.server = EXPECT(pair.listener, CONNECT_REQUEST, 0).id;
+    accept_request(pair);
+    EQUAL(pair.server->qp->qp_type, IBV_QPT_UC);
+    send_text(pair.client, pair.server, NULL);
+}
+
+CASE(vendor_options_go_both_ways, infiniband_cm)
+{
+    struct ibv_ece offered = {0x123456, 0x0badcafe, 0}, granted = {0x123456, 0xcafe, 0}, heard;
+    struct rdma_cm_id *listener = listening(RDMA_PS_TCP);
+    struct rdma_cm_id *client = routed(new_id(RDMA_PS_TCP), port_of(listener));
+    OK(rdma_set_local_ece(client, &offered) || rdma_connect(client, &usual));
+    struct rdma_cm_id *server = EXPECT(listener, CONNECT_REQUEST, 0).id;
+    OK(rdma_get_remote_ece(server, &heard));
+    CHECK(heard.vendor_id == offered.vendor_id && heard.options == offered.options);
+    OK(rdma_set_local_ece(server, &granted) || rdma_accept(server, &usual));
+    EXPECT(client, CONNECT_RESPONSE, 0);
+    OK(rdma_get_remote_ece(client, &heard));
+    CHECK(heard.vendor_id == granted.vendor_id && heard.options == granted.options);
+}
+
 CASE(a_removed_device_ends_its_ids_and_their_peers_hear, removable)
 {
     struct pair pair = connected();

@@ -95,6 +95,16 @@ static struct rdma_cm_id *member(struct ibv_ah_attr *group)
     return id;
 }
 
+CASE(the_ipoib_port_space_has_ipoibs_groups_and_q_key, infiniband)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_IPOIB);
+    OK(rdma_bind_addr(id, at(client_host, 0)));
+    OK(rdma_join_multicast(with_qp(id), at(GROUP, 0), NULL));
+    struct event joined = EXPECT(id, MULTICAST_JOIN, 0);
+    struct sockaddr_ib mgid = gid_at("ff12:401b:ffff::f01:209", 0, 0);
+    CHECK(!memcmp(&joined.ud.ah_attr.grh.dgid, &mgid.sib_addr, 16) && joined.ud.qkey == 0x0b1b);
+}
+
 CASE(a_new_subnet_manager_resets_a_membership, infiniband)
 {
     struct rdma_cm_id *id = member(&(struct ibv_ah_attr){0});
