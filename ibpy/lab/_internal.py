@@ -19,6 +19,7 @@ from ibpy.lab._process_tree import descendants
 from ibpy.lab._sniffer import MAX_FRAMES, Sniffer
 from ibpy.lab._wires import RxeWire, Wire, lab_interface, renew_rxe, wait_until, wire_of
 from ibpy.lab.faults import _impairment as checked_impairment
+from ibpy.lab.soft._adapters import ADAPTERS, adapter_name
 from ibpy.lab.soft._trace import (
     TRACE_VARIABLE,
     Trace,
@@ -28,6 +29,7 @@ from ibpy.lab.soft._trace import (
 )
 
 __all__ = [
+    "ADAPTERS",
     "BY_CHANCE",
     "MAX_FRAMES",
     "SENT_NOTHING",
@@ -39,6 +41,7 @@ __all__ = [
     "Trace",
     "TracedQP",
     "Wire",
+    "adapter_name",
     "address_of",
     "checked_impairment",
     "connected",

@@ -30,7 +30,7 @@ def rdma_device_name(request: pytest.FixtureRequest) -> str:
     """The name of the device under test, for fixtures of a wider scope than one test."""
     name: str = getattr(request, "param", None) or selection(request.config).devices[0]
     request.config.stash[TESTBED].begin(name)  # collection cannot see `getfixturevalue`
-    return name
+    return selection(request.config).name_of(name)
 
 
 @pytest.fixture
@@ -38,9 +38,8 @@ def rdma_device(request: pytest.FixtureRequest, rdma_device_name: str) -> Iterat
     """An open device, which is also the one that `ibpy.open()` gives during the test."""
     request.config.stash[TESTBED].begin(rdma_device_name)
     with ibpy.open(rdma_device_name) as device:
-        label = DEVICE_PROPERTY, rdma_device_name
-        if label not in request.node.user_properties:  # collection cannot see `getfixturevalue`
-            request.node.user_properties.append(label)
+        if DEVICE_PROPERTY not in dict(request.node.user_properties):  # by `getfixturevalue`
+            request.node.user_properties.append((DEVICE_PROPERTY, rdma_device_name))
         for marker in request.node.iter_markers("rdma"):
             skip_unless(device, marker.args, for_children="rdma_hosts" in request.fixturenames)
         evidence = request.node.stash[EVIDENCE] = Evidence(device)
@@ -73,6 +72,7 @@ def rc_pair(
     request: pytest.FixtureRequest, rdma_device: Device, _far_device: Device
 ) -> Iterator[Pair]:
     """Two connected RC ends, each with `.qp`, `.pd`, `.send_cq` and `.recv_cq`."""
+    skip_unless(rdma_device, ["rc"])
     yield from _owned_by_fixture(request, pair_on(rdma_device, _far_device, ibpy.QPType.RC))
 
 

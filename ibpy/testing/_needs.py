@@ -26,6 +26,8 @@ def skip_unless(device: Device, needs: Iterable[object], *, for_children: bool =
             reason = _SERVICES[name](device)
         elif feature := Feature.__members__.get(name.upper()):
             reason = None if device.supports(feature) else "it lacks the feature"
+            if feature is Feature.RC and not (reason or device.supports(Feature.DIRECT_CONNECT)):
+                reason = _why_no_rdma_cm(device) if not for_children else None
         else:
             known = ", ".join([*map(str.lower, Feature.__members__), *_SERVICES])
             pytest.fail(f"pytest.mark.rdma: {need!r} is not one of {known}", pytrace=False)
@@ -39,7 +41,8 @@ def _why_no_rdma_cm(device: Device) -> str | None:
     try:
         _rdmacm.require(device.name)
     except _rdmacm.Unavailable as error:
-        return error.strerror
+        hint = "; run pytest under `ibpy lab run --on soft`" if is_embedded(device.name) else ""
+        return f"{error.strerror}{hint}"
     return None
 
 

@@ -26,6 +26,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "Default: each usable device, or else the embedded soft0.",
     )
     group.addoption(
+        "--rdma-like",
+        action="append",
+        default=[],
+        metavar="ADAPTER",
+        help="Run RDMA tests on the embedded device, made to behave as this adapter "
+        '(may be repeated): mlx5-roce, efa and so on, or "all".',
+    )
+    group.addoption(
         "--rdma-required",
         action="store_true",
         help="Fail if there is no real device, or if no RDMA test ran.",
@@ -49,14 +57,14 @@ def pytest_configure(config: pytest.Config) -> None:
         'rdma(*needs): an RDMA test, skipped on a device that lacks a need such as "ud", '
         '"atomics", "rdma_cm", "sa", "tun" or "real"',
     )
-    config.stash[TESTBED] = testbed = Testbed()
+    config.stash[TESTBED] = testbed = Testbed(config)
     config.add_cleanup(testbed.close)
     if not hasattr(config, "workerinput"):  # under xdist, only the controller sees every result
         config.pluginmanager.register(Summary(config))
 
 
 def _is_asked_for(config: pytest.Config) -> bool:
-    return bool(config.getoption("rdma_required") or config.getoption("rdma_device"))
+    return any(map(config.getoption, ("rdma_required", "rdma_device", "rdma_like")))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -17,13 +17,20 @@ class Selection:
     devices: list[str]
     remarks: list[str] = field(default_factory=list)
     """Why other devices were passed over, and how to get a real one."""
+    profiles: list[str] = field(default_factory=list)
+    """Those of `devices` that name an adapter profile, and stand for the embedded device."""
+
+    def name_of(self, device: str) -> str:
+        return EMBEDDED if device in self.profiles else device
 
     @property
     def has_real_device(self) -> bool:
-        return not all(map(is_embedded, self.devices))
+        return not all(is_embedded(self.name_of(device)) for device in self.devices)
 
     def describe(self) -> list[str]:
-        names = (f"{name} (embedded)" if is_embedded(name) else name for name in self.devices)
+        kinds = {name: " (embedded)" for name in self.devices if is_embedded(name)}
+        kinds |= dict.fromkeys(self.profiles, " (a model)")
+        names = (name + kinds.get(name, "") for name in self.devices)
         return [f"rdma: tests run on {', '.join(names)}", *(f"rdma: {r}" for r in self.remarks)]
 
 
@@ -38,7 +45,9 @@ def is_embedded(name: str) -> bool:
 
 def selection(config: pytest.Config) -> Selection:
     if _SELECTION not in config.stash:
-        config.stash[_SELECTION] = _select(config.getoption("rdma_device"))
+        named, profiles = config.getoption("rdma_device"), _profiles(config.getoption("rdma_like"))
+        chosen = _select(named) if named or not profiles else Selection([])
+        config.stash[_SELECTION] = Selection(chosen.devices + profiles, chosen.remarks, profiles)
     return config.stash[_SELECTION]
 
 
@@ -58,13 +67,28 @@ def _kind(name: str) -> str:
     return match[1] if match else name
 
 
+def _words(options: list[str]) -> list[str]:
+    return [word for option in options for word in option.replace(",", " ").split()]
+
+
+def _profiles(options: list[str]) -> list[str]:
+    from ibpy import InvalidArgument
+    from ibpy.lab._internal import ADAPTERS, adapter_name
+
+    try:
+        groups = [ADAPTERS if w.lower() == "all" else [adapter_name(w)] for w in _words(options)]
+    except InvalidArgument as error:
+        raise pytest.UsageError(f"--rdma-like: {error} or all") from None
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
 def _select(options: list[str]) -> Selection:
     from ibpy.lab import current
     from ibpy.lab._internal import why_no_links
     from ibpy.lab.host import survey, why_unusable
 
     lab = current()
-    named = [name for option in options for name in option.replace(",", " ").split()]
+    named = _words(options)
     default = os.environ.get("IBPY_DEVICE", "").strip()
     if not named and default and not (lab and default in lab.devices[:1]):
         named = [default]

@@ -19,7 +19,7 @@ import pytest
 
 from ibpy._errors import Error
 from ibpy.testing._lock import DeviceLock
-from ibpy.testing._selection import is_embedded
+from ibpy.testing._selection import is_embedded, selection
 
 if TYPE_CHECKING:
     from ibpy.lab._internal import Sniffer
@@ -30,7 +30,8 @@ class Testbed:
     fabric: SoftFabric
     """While a test runs on the embedded device."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
         self.lock = DeviceLock()
         self.device: str | None = None  # of the RDMA test that is running
         self.started_ns = 0
@@ -38,7 +39,7 @@ class Testbed:
         self.why_no_sniffer = ""
         self.without_rdma_cm: set[str] = set()
         self._sniffed: str | None = None
-        self._private: Path | None = None
+        self._private: dict[str | None, SoftFabric] = {}  # by adapter profile
         self._first_specs: dict[Path, list[PortSpec]] = {}
         self._session, self._test = ExitStack(), ExitStack()
         self._session.callback(self.lock.close)
@@ -49,10 +50,13 @@ class Testbed:
         folder = tempfile.TemporaryDirectory(prefix="ibpy-traces-", ignore_cleanup_errors=True)
         return Path(self._session.enter_context(folder))
 
-    def begin(self, device: str) -> None:
+    def begin(self, chosen: str) -> None:
+        """`chosen` is a device or an adapter profile."""
         if self.device:
             return
-        variables = self._begin_embedded() if is_embedded(device) else {}
+        device = selection(self._config).name_of(chosen)
+        like = None if device == chosen else chosen
+        variables = self._begin_embedded(like) if is_embedded(device) else {}
         self.device, self.started_ns = device, time.time_ns()
         patch = self._test.enter_context(pytest.MonkeyPatch.context())
         for name, value in (variables | {"IBPY_DEVICE": device}).items():
@@ -66,8 +70,10 @@ class Testbed:
         if not is_embedded(self.device or ""):
             return
         specs = self._first_specs[self.fabric.directory]
-        is_alone = self.fabric.directory == self._private or self.lock.exclusive
-        if is_alone and not specs[0].infiniband:  # there a change may be the subnet manager's
+        is_alone = self.lock.exclusive or any(
+            fabric.directory == self.fabric.directory for fabric in self._private.values()
+        )
+        if is_alone and not specs[0].sm_lid:  # or a change may be the subnet manager's
             self._test.enter_context(healed_afterwards(self.fabric, specs))
 
     def end(self) -> None:
@@ -78,13 +84,17 @@ class Testbed:
         with self._session:
             self.end()
 
-    def _begin_embedded(self) -> dict[str, str]:
+    def _begin_embedded(self, like: str | None) -> dict[str, str]:
         from ibpy.lab._internal import TRACE_VARIABLE, remove_finished_traces
         from ibpy.lab.soft import SoftFabric
 
-        if not os.environ.get("IBPY_SOFT_FABRIC"):
-            private = self._session.enter_context(SoftFabric.create())
-            self._private = self._session.enter_context(private.activated()).directory
+        if like:
+            if like not in self._private:
+                self._private[like] = self._session.enter_context(SoftFabric.create(like=like))
+            self._test.enter_context(self._private[like].activated())
+        elif not os.environ.get("IBPY_SOFT_FABRIC"):
+            self._private[None] = private = self._session.enter_context(SoftFabric.create())
+            self._session.enter_context(private.activated())
         self.fabric = fabric = self._test.enter_context(SoftFabric.attach())
         if fabric.directory not in self._first_specs:
             self._first_specs[fabric.directory] = [port.settings() for port in fabric.ports]

@@ -42,7 +42,7 @@ static int no_file(void)
 ALIASES(no_file, ibv_read_ibdev_sysfs_file);
 
 ALIASES(no_object, ibv_import_device, ibv_import_dm, ibv_import_mr, ibv_import_pd,
-        ibv_reg_dmabuf_mr, _verbs_init_and_alloc_context, verbs_open_device);
+        _verbs_init_and_alloc_context, verbs_open_device);
 
 ALIASES(not_supported, ibv_query_ece, ibv_set_ece, ibv_resolve_eth_l2_from_gid,
         __ioctl_final_num_attrs, execute_ioctl, ibv_cmd_advise_mr, ibv_cmd_alloc_dm,

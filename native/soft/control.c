@@ -19,6 +19,14 @@ EXPORT const char *ibpy_soft_counter_names(void)
 #undef X
 }
 
+/* Likewise, from bit 0 of a profile's traits. */
+EXPORT const char *ibpy_soft_trait_names(void)
+{
+#define X(name) #name " "
+    return TRAITS(X);
+#undef X
+}
+
 EXPORT int ibpy_soft_home(char path[PATH_MAX])
 {
     return fabric_home(path);

@@ -75,6 +75,8 @@ void cq_push(struct ibv_cq *ibv, struct cqe *entry, bool solicited)
         return;
     }
     entry->wc.qp_num = entry->qp->ibv.qp_num;
+    if (*cq->context->settings.profile.name)
+        profile_spoil(entry->qp, entry->receive, &entry->wc);
     if (cq->timestamps)
         entry->timestamp = now();
     *entry_at(cq, queued) = *entry;
@@ -192,10 +194,17 @@ static int req_notify_cq(struct ibv_cq *ibv, int solicited_only)
     return 0;
 }
 
+static bool size_fits(const struct context *context, int size)
+{
+    return size >= 1 && (uint32_t)size <= context->settings.profile.max_cqe;
+}
+
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_context,
                              struct ibv_comp_channel *channel, int vector)
 {
-    if (size < 1 || size > MAX_CQE || vector < 0 || vector >= COMP_VECTORS ||
+    if (channel && HAS(context_of(context), no_cq_events))
+        return null_with_errno(EOPNOTSUPP);
+    if (!size_fits(context_of(context), size) || vector < 0 || vector >= COMP_VECTORS ||
         (channel && channel->context != context))
         return null_with_errno(EINVAL);
     LOCKED struct node *node = context_lock(context);
@@ -226,7 +235,9 @@ int ibv_resize_cq(struct ibv_cq *ibv, int size)
     LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
-    if (size < 1 || size > MAX_CQE || (uint32_t)size < LOAD(cq->count))
+    if (HAS(cq->context, no_cq_resize))
+        return EOPNOTSUPP;
+    if (!size_fits(cq->context, size) || (uint32_t)size < LOAD(cq->count))
         return EINVAL;
     struct cqe *entries = calloc(size, sizeof *entries);
     if (!entries)
@@ -245,6 +256,8 @@ static int modify_cq(struct ibv_cq *ibv, struct ibv_modify_cq_attr *attr)
     LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
+    if (HAS(context_of(ibv->context), no_cq_moderation))
+        return EOPNOTSUPP;
     if (attr->attr_mask != IBV_CQ_ATTR_MODERATE)
         return EINVAL;
     ((struct cq *)ibv)->moderation = attr->moderate;

@@ -72,17 +72,24 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
         attr->comp_mask & ~IBV_CQ_INIT_ATTR_MASK_FLAGS ||
         flags & ~IBV_CREATE_CQ_ATTR_SINGLE_THREADED)
         return null_with_errno(EOPNOTSUPP);
+    bool timestamps = attr->wc_flags & TIMESTAMPS;
+    bool hides_sender = timestamps && HAS(context_of(context), timestamps_exclude_sender);
+    if ((timestamps && HAS(context_of(context), no_timestamps)) ||
+        (hides_sender && attr->wc_flags & (IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL)))
+        return null_with_errno(EOPNOTSUPP);
     struct cq *cq = (struct cq *)ibv_create_cq(context, attr->cqe, attr->cq_context, attr->channel,
                                                attr->comp_vector);
     if (!cq)
         return NULL;
-    cq->timestamps = attr->wc_flags & TIMESTAMPS;
+    cq->timestamps = timestamps;
     cq->ex.start_poll = start_poll;
     cq->ex.next_poll = next_poll;
     cq->ex.end_poll = end_poll;
     cq->ex.read_completion_ts = read_completion_ts;
     cq->ex.read_completion_wallclock_ns = read_completion_wallclock_ns;
     FIELDS(INSTALL_READER)
+    if (hides_sender)
+        cq->ex.read_slid = NULL, cq->ex.read_sl = NULL;
     return &cq->ex;
 }
 

@@ -1,6 +1,11 @@
 /* The receiving half of a UD QP. */
 #include "objects.h"
 
+static bool has_grh(const struct qp *qp, const struct packet *packet)
+{
+    return packet->route.global && !HAS(qp->context, no_grh);
+}
+
 static enum ibv_wc_status fill(struct qp *qp, const struct packet *packet)
 {
     const struct receive *receive = &qp->responder.receive;
@@ -11,7 +16,7 @@ static enum ibv_wc_status fill(struct qp *qp, const struct packet *packet)
         return IBV_WC_LOC_LEN_ERR;
 
     enum ibv_wc_status status = IBV_WC_SUCCESS;
-    if (packet->route.global) {
+    if (has_grh(qp, packet)) {
         uint8_t grh[GRH_BYTES], headers[MAX_TRANSPORT_HEADERS];
         write_network_header(grh, packet, qp->context->settings.infiniband,
                              write_transport_headers(headers, packet));
@@ -41,7 +46,7 @@ void datagram_receive(struct qp *qp, const struct packet *packet)
     struct ibv_wc wc = {
         .opcode = IBV_WC_RECV,
         .byte_len = GRH_BYTES + packet->length,
-        .wc_flags = packet->route.global ? IBV_WC_GRH : 0,
+        .wc_flags = has_grh(qp, packet) ? IBV_WC_GRH : 0,
     };
     receive_complete(qp, packet, wc);
 }

@@ -60,7 +60,8 @@ static void install_verbs(struct context *context, struct ibv_device *device)
     verbs->context.num_comp_vectors = COMP_VECTORS;
     pthread_mutex_init(&verbs->context.mutex, NULL);
     query_install(verbs);
-    window_install(verbs);
+    if (!HAS(context, no_windows))
+        window_install(verbs);
     cq_install(verbs);
     cq_install_extended(verbs);
     receive_install(verbs);

@@ -53,6 +53,10 @@ static struct device *find_or_add(const char *path, unsigned port,
                                   const struct port_settings *settings, unsigned number)
 {
     struct ibv_device ibv = {.node_type = IBV_NODE_CA, .transport_type = IBV_TRANSPORT_IB};
+    if (PROFILE_HAS(settings->profile, iwarp))
+        ibv.node_type = IBV_NODE_RNIC, ibv.transport_type = IBV_TRANSPORT_IWARP;
+    if (PROFILE_HAS(settings->profile, unspecified_link))
+        ibv.node_type = IBV_NODE_UNSPECIFIED, ibv.transport_type = IBV_TRANSPORT_UNSPECIFIED;
     snprintf(ibv.name, sizeof ibv.name, DEVICE_NAME, number);
     snprintf(ibv.dev_name, sizeof ibv.dev_name, NODE_NAME, number);
     snprintf(ibv.ibdev_path, sizeof ibv.ibdev_path, "/sys/class/infiniband/%s", ibv.name);

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 /* "ibpysof" and a version, which changes with any layout in shared memory. */
-#define MAGIC UINT64_C(0x69627079736f6605)
+#define MAGIC UINT64_C(0x69627079736f6606)
 #define FABRIC_FILE "fabric"
 #define DEFAULT_FABRIC "default"
 

@@ -9,7 +9,7 @@
  */
 #pragma once
 
-#include "base.h"
+#include "profile.h"
 
 #include <limits.h>
 
@@ -17,7 +17,6 @@
 #define DEVICE_NAME "soft%u"
 #define NODE_NAME "uverbs%u"
 #define FIRMWARE_VERSION "1.0.0"
-#define PORT_RATE "40 Gb/sec (4X QDR)" /* As in port_attributes. */
 
 enum {
     SLOTS = 256,
@@ -53,12 +52,13 @@ struct port_settings {
     uint64_t guid;
     uint16_t pkeys[PKEY_TABLE];
     uint16_t lid, sm_lid, mtu;
-    uint8_t sm_sl;
+    uint8_t sm_sl, lmc;
     bool infiniband, active, failed;
     bool removed;         /* A device that is removed has failed too. */
     uint32_t incarnation; /* Incremented when it is removed, and when it works again. */
     uint32_t disconnects; /* Each step ends the connections that rdma_cm has on the port. */
     struct impairment impairment;
+    struct profile profile; /* It never changes. */
     uint32_t event_count;
     uint8_t events[EVENT_LOG]; /* The latest ones, as a ring of enum ibv_event_type. */
 };
@@ -207,6 +207,12 @@ static inline const struct port_settings *port_peek(const struct shared_fabric *
     return &shared->ports[port].settings[atomic_load(&shared->ports[port].version) % 2];
 }
 
+/* A port answers to the 2 ** LMC LIDs that differ in these bits. */
+static inline uint16_t path_bits_mask(const struct port_settings *settings)
+{
+    return (1u << (settings->lmc & 7)) - 1;
+}
+
 /* The index of the port's network interface. */
 static inline unsigned port_ifindex(unsigned port)
 {
@@ -236,6 +242,7 @@ void port_counters_sum(const struct shared_fabric *shared, unsigned port, struct
 bool port_is_visible(const struct shared_fabric *shared, const struct port_settings *settings);
 bool port_address(const struct port_settings *settings, unsigned port, unsigned index,
                   union ibv_gid *out);
+const char *port_rate(const struct port_settings *settings);
 unsigned pkey_table_length(const struct port_settings *settings);
 struct ibv_port_attr port_attributes(const struct port_settings *settings,
                                      const struct counters *counters);

@@ -72,10 +72,10 @@ uint8_t *remote_memory(struct qp *qp, uint32_t key, uint64_t address, uint64_t l
     return mkey->memory + (address - mkey->iova);
 }
 
-bool sges_are_readable(struct qp *qp, const struct ibv_sge *sges, unsigned count)
+bool sges_allow(struct qp *qp, const struct ibv_sge *sges, unsigned count, uint32_t access)
 {
     for (unsigned i = 0; i < count; i++)
-        if (sges[i].length && !local_memory(qp->ibv.pd, &sges[i], 0))
+        if (sges[i].length && !local_memory(qp->ibv.pd, &sges[i], access))
             return false;
     return true;
 }
@@ -114,4 +114,17 @@ enum ibv_wc_status scatter(struct ibv_pd *pd, const struct ibv_sge *sges, unsign
                            uint32_t offset, const void *data, uint32_t length)
 {
     return transfer(pd, sges, count, offset, (uint8_t *)data, length, true);
+}
+
+/* As libmlx5 does: with no look at the key, and no guard against a fault. */
+enum ibv_wc_status scatter_with_cpu(const struct ibv_sge *sges, unsigned count, const uint8_t *data,
+                                    uint32_t length)
+{
+    for (const struct ibv_sge *sge = sges; length && sge < sges + count; sge++) {
+        uint32_t part = MIN(length, sge->length);
+        memcpy((void *)(uintptr_t)sge->addr, data, part);
+        data += part;
+        length -= part;
+    }
+    return length ? IBV_WC_LOC_LEN_ERR : IBV_WC_SUCCESS;
 }

@@ -53,6 +53,8 @@ int ibv_attach_mcast(struct ibv_qp *ibv, const union ibv_gid *mgid, uint16_t mli
     LOCKED struct node *node = context_lock(ibv->context);
     if (!node)
         return EIO;
+    if (HAS(qp->context, no_multicast))
+        return EOPNOTSUPP;
     if (ibv->qp_type != IBV_QPT_UD || !gid_is_multicast(mgid) ||
         (qp->context->settings.infiniband && !lid_is_multicast(mlid)))
         return EINVAL;

@@ -3,14 +3,12 @@
 
 #include "node.h"
 
+#include <sys/uio.h>
+
 enum {
     PORT_NUMBER = 1, /* Every device has one port. */
     COMP_VECTORS = 8,
     MAX_QP = QPS_PER_NODE - 1024,
-    MAX_WR = 1 << 15,
-    MAX_SGE = 32,
-    MAX_INLINE = 512,
-    MAX_CQE = 1 << 22,
     MAX_KEYS = 1 << 20,
     MAX_RD_ATOMIC = 16,
     MAX_GROUP_ATTACHMENTS = 8192,
@@ -84,6 +82,7 @@ struct region {
     struct ibv_mr ibv;
     struct mkey mkey;
     unsigned windows;
+    struct iovec mapping; /* Of a dma-buf. */
 };
 
 struct window {
@@ -234,6 +233,8 @@ struct qp {
     struct context *context;
     struct ibv_qp_attr attr; /* `attr.qp_state` is the state; `ibv.state` is the program's view. */
     bool signal_all;
+    bool copies_with_cpu; /* Short receives. */
+    struct timer drain_timer;
     struct send_queue sq;
     struct receive_queue own_rq, *rq;
     struct list waiting, entry;
@@ -243,6 +244,8 @@ struct qp {
     struct requester requester;
     struct responder responder;
 };
+
+#define HAS(context, trait) PROFILE_HAS((context)->settings.profile, trait)
 
 static inline struct context *context_of(struct ibv_context *ibv)
 {
@@ -285,6 +288,11 @@ static inline uint32_t qp_mtu(const struct qp *qp)
     return qp->ibv.qp_type == IBV_QPT_UD ? qp->context->settings.mtu : mtu_bytes(qp->attr.path_mtu);
 }
 
+static inline bool qp_refuses_posts(const struct qp *qp)
+{
+    return HAS(qp->context, refuses_posts_in_error) && qp->ibv.state == IBV_QPS_ERR;
+}
+
 static inline struct request *request_at(const struct send_queue *sq, uint32_t index)
 {
     return (struct request *)(sq->entries + (size_t)(index & sq->mask) * sq->stride);
@@ -313,6 +321,10 @@ void device_put(struct device *device);
 /* device.c */
 void context_refresh(struct context *context);
 
+/* profile.c */
+int profile_grant(const struct context *context, enum ibv_qp_type type, struct ibv_qp_cap *cap);
+void profile_spoil(const struct qp *qp, bool receive, struct ibv_wc *wc);
+
 /* query.c */
 void query_install(struct verbs_context *verbs);
 
@@ -333,11 +345,13 @@ void key_remove(struct key_table *table, struct mkey *mkey);
 struct mkey *key_slot(struct key_table *table, uint32_t key);
 uint8_t *remote_memory(struct qp *qp, uint32_t key, uint64_t address, uint64_t length,
                        uint32_t access);
-bool sges_are_readable(struct qp *qp, const struct ibv_sge *sges, unsigned count);
+bool sges_allow(struct qp *qp, const struct ibv_sge *sges, unsigned count, uint32_t access);
 enum ibv_wc_status gather(struct qp *qp, const struct request *request, uint32_t offset,
                           uint8_t *out, uint32_t length);
 enum ibv_wc_status scatter(struct ibv_pd *pd, const struct ibv_sge *sges, unsigned count,
                            uint32_t offset, const void *data, uint32_t length);
+enum ibv_wc_status scatter_with_cpu(const struct ibv_sge *sges, unsigned count, const uint8_t *data,
+                                    uint32_t length);
 
 /* dma.c: each returns false if the memory is no longer mapped. */
 void dma_install_guard(void);
@@ -385,7 +399,7 @@ void qps_fail_on_overrun(struct node *node);
 void post_install(struct verbs_context *verbs);
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr);
 int post_all_or_none(struct qp *qp, struct ibv_send_wr *wr);
-bool opcode_is_supported(enum ibv_qp_type type, enum ibv_wr_opcode opcode);
+bool opcode_is_supported(const struct qp *qp, enum ibv_wr_opcode opcode);
 int builder_open(struct qp *qp, uint64_t send_ops_flags);
 
 /* requester.c and reliability.c */

@@ -8,7 +8,8 @@
 enum {
     NUMBERED_PORTS = 254,
     WIDTH_4X = 2,
-    SPEED_10_GBPS = 4,
+    SPEED_QDR = 4,
+    VENDOR_ID = 0x02ba55, /* Locally administered, so no vendor has it. The GUIDs begin with it. */
     PHYSICAL_DISABLED = 3,
     PHYSICAL_LINK_UP = 5,
 };
@@ -29,6 +30,17 @@ void port_defaults(unsigned index, struct port_settings *settings)
         .pkeys = {0xffff},
         .mtu = 4096,
         .active = true,
+        .profile = {.vendor_id = VENDOR_ID,
+                    .vendor_part_id = 1,
+                    .max_qp_wr = MAX_WR,
+                    .max_sge = MAX_SGE,
+                    .max_sge_rd = MAX_SGE,
+                    .max_inline = MAX_INLINE,
+                    .max_cqe = MAX_CQE,
+                    .max_srq_wr = MAX_WR,
+                    .max_srq_sge = MAX_SGE,
+                    .max_message = MAX_MESSAGE,
+                    .lane_speed = SPEED_QDR},
     };
 }
 
@@ -48,6 +60,24 @@ bool port_address(const struct port_settings *settings, unsigned port, unsigned 
     return settings->infiniband ? !index && port < NUMBERED_PORTS : !gid_is_empty(out);
 }
 
+const char *port_rate(const struct port_settings *settings)
+{
+    switch (settings->profile.lane_speed) {
+    case 16:
+        return "56 Gb/sec (4X FDR)";
+    case 32:
+        return "100 Gb/sec (4X EDR)";
+    case 64:
+        return "200 Gb/sec (4X HDR)";
+    case 128:
+        return "400 Gb/sec (4X NDR)";
+    case 256:
+        return "800 Gb/sec (4X XDR)";
+    default:
+        return "40 Gb/sec (4X QDR)";
+    }
+}
+
 unsigned pkey_table_length(const struct port_settings *settings)
 {
     unsigned length = PKEY_TABLE;
@@ -59,7 +89,7 @@ unsigned pkey_table_length(const struct port_settings *settings)
 struct ibv_port_attr port_attributes(const struct port_settings *settings,
                                      const struct counters *counters)
 {
-    return (struct ibv_port_attr){
+    struct ibv_port_attr attr = {
         .state = settings->active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
         .phys_state = settings->active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
         .link_layer = settings->infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
@@ -67,18 +97,25 @@ struct ibv_port_attr port_attributes(const struct port_settings *settings,
         .port_cap_flags = settings->infiniband ? IBV_PORT_CLIENT_REG_SUP : IBV_PORT_IP_BASED_GIDS,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = __builtin_ctz(settings->mtu | MAX_MTU) - 7,
-        .max_msg_sz = MAX_MESSAGE,
+        .max_msg_sz = settings->profile.max_message,
         .gid_tbl_len = GID_TABLE,
         .pkey_tbl_len = pkey_table_length(settings),
         .bad_pkey_cntr = counters->events[COUNT_dropped_bad_pkey],
         .qkey_viol_cntr = counters->events[COUNT_dropped_bad_qkey],
         .lid = settings->lid,
+        .lmc = settings->lmc,
         .sm_lid = settings->sm_lid,
         .sm_sl = settings->sm_sl,
         .max_vl_num = 1,
         .active_width = WIDTH_4X,
-        .active_speed = SPEED_10_GBPS,
+        .active_speed = MIN(settings->profile.lane_speed, SPEED_NDR),
     };
+    if (PROFILE_HAS(settings->profile, unspecified_link)) {
+        attr.link_layer = IBV_LINK_LAYER_UNSPECIFIED;
+        attr.flags = attr.port_cap_flags = 0;
+        attr.gid_tbl_len = attr.lmc = 1;
+    }
+    return attr;
 }
 
 /* Returns the version of what it read. */

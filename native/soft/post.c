@@ -3,24 +3,29 @@
 
 enum { KNOWN_FLAGS = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE };
 
-bool opcode_is_supported(enum ibv_qp_type type, enum ibv_wr_opcode opcode)
+bool opcode_is_supported(const struct qp *qp, enum ibv_wr_opcode opcode)
 {
+    enum ibv_qp_type type = qp->ibv.qp_type;
     switch (opcode) {
     case IBV_WR_SEND:
-    case IBV_WR_SEND_WITH_IMM:
         return true;
+    case IBV_WR_SEND_WITH_IMM:
+        return !HAS(qp->context, no_send_with_immediate);
     case IBV_WR_RDMA_WRITE:
     case IBV_WR_RDMA_WRITE_WITH_IMM:
     case IBV_WR_BIND_MW:
     case IBV_WR_LOCAL_INV:
         return type != IBV_QPT_UD;
     case IBV_WR_RDMA_READ:
+        return type == IBV_QPT_RC;
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD:
+        return type == IBV_QPT_RC && !HAS(qp->context, no_atomics);
     case IBV_WR_SEND_WITH_INV:
-        return type == IBV_QPT_RC;
+        return type == IBV_QPT_RC && !HAS(qp->context, no_send_with_invalidate);
     default:
-        return opcode == WR_ATOMIC_WRITE && type == IBV_QPT_RC;
+        return opcode == WR_ATOMIC_WRITE && type == IBV_QPT_RC &&
+               !*qp->context->settings.profile.name;
     }
 }
 
@@ -32,9 +37,18 @@ static uint64_t length_of(const struct ibv_send_wr *wr)
     return length;
 }
 
+static unsigned flags_of(const struct qp *qp, const struct ibv_send_wr *wr)
+{
+    unsigned flags = wr->send_flags | (qp->signal_all ? IBV_SEND_SIGNALED : 0);
+    return HAS(qp->context, ignores_inline_flag) ? flags & ~IBV_SEND_INLINE : flags;
+}
+
 static bool is_well_formed(const struct qp *qp, const struct ibv_send_wr *wr)
 {
-    if (!opcode_is_supported(qp->ibv.qp_type, wr->opcode) || wr->send_flags & ~KNOWN_FLAGS)
+    unsigned flags = flags_of(qp, wr);
+    if (!opcode_is_supported(qp, wr->opcode) || flags & ~KNOWN_FLAGS)
+        return false;
+    if (HAS(qp->context, signaled_sends_only) && (flags & ~IBV_SEND_INLINE) != IBV_SEND_SIGNALED)
         return false;
     if (is_local(wr->opcode))
         return wr->opcode != IBV_WR_BIND_MW || wr->bind_mw.mw;
@@ -42,7 +56,7 @@ static bool is_well_formed(const struct qp *qp, const struct ibv_send_wr *wr)
         return wr->num_sge == 1 && length_of(wr) == sizeof(uint64_t);
     if ((uint32_t)wr->num_sge > qp->attr.cap.max_send_sge)
         return false;
-    if (wr->send_flags & IBV_SEND_INLINE &&
+    if (flags & IBV_SEND_INLINE &&
         (expects_data(wr->opcode) || length_of(wr) > qp->attr.cap.max_inline_data))
         return false;
     return qp->ibv.qp_type != IBV_QPT_UD || wr->wr.ud.ah;
@@ -51,7 +65,7 @@ static bool is_well_formed(const struct qp *qp, const struct ibv_send_wr *wr)
 /* `ahead` requests are to be posted before this one. */
 static int check(const struct qp *qp, const struct ibv_send_wr *wr, uint32_t ahead)
 {
-    if (qp->attr.qp_state < IBV_QPS_RTS || !is_well_formed(qp, wr))
+    if (qp->attr.qp_state < IBV_QPS_RTS || qp_refuses_posts(qp) || !is_well_formed(qp, wr))
         return EINVAL;
     return qp->sq.posted + ahead - qp->sq.freed < qp->attr.cap.max_send_wr ? 0 : ENOMEM;
 }
@@ -62,7 +76,7 @@ static void copy_data(struct request *request, const struct ibv_send_wr *wr)
     request->num_sge = wr->num_sge;
     for (int i = 0; i < wr->num_sge; i++) {
         const struct ibv_sge *sge = &wr->sg_list[i];
-        if (!(wr->send_flags & IBV_SEND_INLINE))
+        if (!(request->flags & IBV_SEND_INLINE))
             request->sges[i] = *sge;
         else if (sge->length)
             inline_data = mempcpy(inline_data, (void *)(uintptr_t)sge->addr, sge->length);
@@ -100,7 +114,7 @@ static enum ibv_wc_status initial_status(struct qp *qp, const struct ibv_send_wr
                                          uint64_t length)
 {
     bool datagram = qp->ibv.qp_type == IBV_QPT_UD;
-    if (length > (datagram ? qp_mtu(qp) : MAX_MESSAGE) ||
+    if (length > (datagram ? qp_mtu(qp) : qp->context->settings.profile.max_message) ||
         (is_atomic(wr->opcode) && length != sizeof(uint64_t)))
         return IBV_WC_LOC_LEN_ERR;
     if ((datagram && wr->wr.ud.ah->pd != qp->ibv.pd) ||
@@ -121,7 +135,7 @@ static void enqueue(struct qp *qp, const struct ibv_send_wr *wr)
     uint64_t length = length_of(wr);
     request->wr_id = wr->wr_id;
     request->opcode = wr->opcode;
-    request->flags = wr->send_flags | (qp->signal_all ? IBV_SEND_SIGNALED : 0);
+    request->flags = flags_of(qp, wr);
     request->immediate = wr->imm_data;
     request->length = length;
     request->status = initial_status(qp, wr, length);

@@ -205,7 +205,7 @@ int builder_open(struct qp *qp, uint64_t send_ops_flags)
     if (send_ops_flags & WITH_ATOMIC_WRITE)
         send_ops_flags ^= WITH_ATOMIC_WRITE | 1 << WR_ATOMIC_WRITE;
     for (unsigned opcode = 0; opcode < 64; opcode++)
-        if (send_ops_flags >> opcode & 1 && !opcode_is_supported(qp->ibv.qp_type, opcode))
+        if (send_ops_flags >> opcode & 1 && !opcode_is_supported(qp, opcode))
             return EOPNOTSUPP;
     uint32_t capacity = qp->attr.cap.max_send_wr;
     if (!(qp->builder = calloc(1, sizeof *qp->builder + (capacity + 1) * sizeof(struct wqe))))

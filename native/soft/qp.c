@@ -38,10 +38,12 @@ static int open_queues(struct qp *qp, struct ibv_qp_cap cap)
     struct srq *srq = (struct srq *)qp->ibv.srq;
     if (srq)
         cap.max_recv_wr = cap.max_recv_sge = 0;
+    int error = profile_grant(qp->context, qp->ibv.qp_type, &cap);
+    if (error)
+        return error;
     qp->attr.cap = cap;
     qp->rq = srq ? &srq->queue : &qp->own_rq;
-    int error = open_send_queue(&qp->sq, &cap);
-    if (error || srq)
+    if ((error = open_send_queue(&qp->sq, &cap)) || srq)
         return error;
     return receive_queue_open(qp->rq, qp->ibv.pd, cap.max_recv_wr, cap.max_recv_sge);
 }
@@ -119,13 +121,16 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     qp->context = context_of(context);
     qp->signal_all = init->sq_sig_all;
     qp->events.object = qp;
+    qp->copies_with_cpu = HAS(qp->context, cpu_copies_short_receives) &&
+                          init->qp_type != IBV_QPT_UD &&
+                          strcmp(getenv("MLX5_SCATTER_TO_CQE") ?: "", "0");
 
     error = open_queues(qp, init->cap);
     if (!error && init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
         error = builder_open(qp, init->send_ops_flags);
     if (error || (error = assign_number(qp))) {
         free_qp(qp);
-        return null_with_errno(error);
+        return HAS(context_of(context), refuses_without_errno) ? NULL : null_with_errno(error);
     }
     init->cap = qp->attr.cap;
     return &qp->ibv;
@@ -149,13 +154,17 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
     return qp;
 }
 
-int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, UNUSED int mask,
+int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask,
                  struct ibv_qp_init_attr *init)
 {
     struct qp *qp = (struct qp *)ibv;
     LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
     if (!node)
         return EIO;
+    int narrow = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN |
+                 IBV_QP_CAP | IBV_QP_RNR_RETRY;
+    if (HAS(qp->context, no_query_qp) || (HAS(qp->context, narrow_query_qp) && mask & ~narrow))
+        return EOPNOTSUPP;
     *attr = qp->attr;
     ibv->state = attr->cur_qp_state = attr->qp_state;
     attr->sq_psn = qp->requester.sent & PSN_MASK;

@@ -1,6 +1,8 @@
 /* The state machine of a queue pair. */
 #include "objects.h"
 
+#define DRAIN_TIME (5 * MILLISECOND)
+
 enum { UD, UC, RC, TYPES };
 
 /* The attributes that a transition needs and those that it allows, by type of QP. */
@@ -51,6 +53,8 @@ static bool mask_fits(const struct qp *qp, enum ibv_qp_state to, int mask)
     mask &= ~IBV_QP_STATE;
     if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET))
         return !mask;
+    if (HAS(qp->context, iwarp)) /* The rest is rdma_cm's. It asks for RTS with an empty mask. */
+        return from <= IBV_QPS_RTR && to <= IBV_QPS_RTR && !(mask & ~CONNECTED_SETUP);
     for (const struct transition *t = transitions; t < transitions + LENGTH(transitions); t++)
         if (t->from == from && t->to == to)
             return (mask & ~t->optional[type]) == t->required[type];
@@ -63,6 +67,8 @@ static int check_values(const struct qp *qp, const struct ibv_qp_attr *attr, int
     bool mtu_fits = attr->path_mtu >= IBV_MTU_256 && attr->path_mtu <= IBV_MTU_4096 &&
                     mtu_bytes(attr->path_mtu) <= port->mtu;
 #define WRONG(bit, condition) (mask & IBV_QP_##bit && (condition))
+    if (WRONG(STATE, attr->qp_state == IBV_QPS_SQD && HAS(qp->context, no_sqd)))
+        return EOPNOTSUPP;
     if (WRONG(CUR_STATE, attr->cur_qp_state != qp->attr.qp_state) ||
         WRONG(ACCESS_FLAGS, attr->qp_access_flags & ~QP_ACCESS) ||
         WRONG(PKEY_INDEX, attr->pkey_index >= pkey_table_length(port)) ||
@@ -110,12 +116,21 @@ void qp_reset(struct qp *qp)
         qp->rq->occupied--;
     list_remove(&qp->waiting);
     timer_stop(&qp->requester.timer);
+    timer_stop(&qp->drain_timer);
     qp->own_rq.posted = qp->own_rq.taken = qp->own_rq.occupied = 0;
     qp->sq = (struct send_queue){
         .entries = qp->sq.entries, .stride = qp->sq.stride, .mask = qp->sq.mask};
     qp->requester = (struct requester){0};
     qp->responder = (struct responder){0};
     qp->attr = (struct ibv_qp_attr){.qp_state = IBV_QPS_RESET, .cap = qp->attr.cap};
+}
+
+static void drain_receives(UNUSED struct node *node, struct timer *timer)
+{
+    struct qp *qp = CONTAINER(timer, struct qp, drain_timer);
+    receives_flush(qp);
+    if (qp->ibv.srq)
+        raise_event(qp->context, &qp->events, IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
 void qp_enter_error(struct qp *qp)
@@ -126,9 +141,11 @@ void qp_enter_error(struct qp *qp)
     trace_qp_state(qp);
     qp->attr.sq_draining = false;
     requester_flush(qp);
-    receives_flush(qp);
-    if (qp->ibv.srq)
-        raise_event(qp->context, &qp->events, IBV_EVENT_QP_LAST_WQE_REACHED);
+    qp->drain_timer.expire = drain_receives;
+    if (qp->ibv.srq && HAS(qp->context, srq_drains_late))
+        timer_start(qp->context->node, &qp->drain_timer, now() + DRAIN_TIME);
+    else
+        drain_receives(qp->context->node, &qp->drain_timer);
 }
 
 static bool has_overrun(struct ibv_cq *cq)
@@ -169,6 +186,8 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
     if (!node)
         return EIO;
     enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : qp->attr.qp_state;
+    if (to == IBV_QPS_SQD && HAS(qp->context, iwarp)) /* How rdma_disconnect closes it. */
+        to = IBV_QPS_ERR;
     int error = mask_fits(qp, to, mask) ? check_values(qp, attr, mask) : EINVAL;
     if (error)
         return error;

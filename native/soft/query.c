@@ -8,20 +8,37 @@
 
 enum {
     UNLIMITED = 1 << 24,
-    VENDOR_ID = 0x02ba55, /* Locally administered, so no vendor has it. The GUIDs begin with it. */
-    PART_ID = 1,
     CLOCK_KHZ = 1000000, /* Timestamps are nanoseconds of CLOCK_MONOTONIC. */
 };
+
+static void hide_features(const struct context *context, struct ibv_device_attr *attr)
+{
+    if (HAS(context, no_srq))
+        attr->max_srq = attr->max_srq_wr = attr->max_srq_sge = 0;
+    if (HAS(context, no_multicast))
+        attr->max_mcast_grp = attr->max_mcast_qp_attach = attr->max_total_mcast_qp_attach = 0;
+    if (HAS(context, no_atomics))
+        attr->atomic_cap = IBV_ATOMIC_NONE;
+    if (HAS(context, no_rc))
+        attr->max_qp_rd_atom = attr->max_qp_init_rd_atom = attr->max_res_rd_atom = 0;
+    if (HAS(context, hides_type_2_windows))
+        attr->device_cap_flags &= ~IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    if (HAS(context, no_windows) && !HAS(context, claims_windows)) {
+        attr->device_cap_flags &= ~(IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+        attr->max_mw = 0;
+    }
+}
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
     LOCKED struct node *node = context_lock(context);
     if (!node)
         return EIO;
+    const struct profile *profile = &context_of(context)->settings.profile;
     *attr = (struct ibv_device_attr){
         .fw_ver = FIRMWARE_VERSION,
-        .vendor_id = VENDOR_ID,
-        .vendor_part_id = PART_ID,
+        .vendor_id = profile->vendor_id,
+        .vendor_part_id = profile->vendor_part_id,
         .node_guid = ibv_get_device_guid(context->device),
         .sys_image_guid = ibv_get_device_guid(context->device),
         .max_mr_size = UINT64_MAX,
@@ -31,11 +48,11 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
             IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS,
         .max_qp = MAX_QP,
-        .max_qp_wr = MAX_WR,
-        .max_sge = MAX_SGE,
-        .max_sge_rd = MAX_SGE,
+        .max_qp_wr = profile->max_qp_wr,
+        .max_sge = profile->max_sge,
+        .max_sge_rd = profile->max_sge_rd,
         .max_cq = UNLIMITED,
-        .max_cqe = MAX_CQE,
+        .max_cqe = profile->max_cqe,
         .max_mr = MAX_KEYS,
         .max_mw = MAX_KEYS,
         .max_pd = UNLIMITED,
@@ -48,11 +65,12 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
         .max_mcast_qp_attach = MAX_GROUP_ATTACHMENTS,
         .max_total_mcast_qp_attach = MAX_GROUP_ATTACHMENTS,
         .max_srq = UNLIMITED,
-        .max_srq_wr = MAX_WR,
-        .max_srq_sge = MAX_SGE,
+        .max_srq_wr = profile->max_srq_wr,
+        .max_srq_sge = profile->max_srq_sge,
         .max_pkeys = PKEY_TABLE,
         .phys_port_cnt = 1,
     };
+    hide_features(context_of(context), attr);
     return 0;
 }
 
@@ -74,6 +92,10 @@ static int query_device_ex(struct ibv_context *context,
         .phys_port_cnt_ex = 1,
     };
     int error = input && input->comp_mask ? EINVAL : ibv_query_device(context, &attr.orig_attr);
+    if (HAS(context_of(context), no_timestamps))
+        attr.completion_timestamp_mask = attr.hca_core_clock = 0;
+    if (HAS(context_of(context), no_cq_moderation))
+        attr.cq_mod_caps = (struct ibv_cq_moderation_caps){0};
     attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags;
     if (!error)
         copy_out(out, size, &attr, sizeof attr);
@@ -96,6 +118,15 @@ static int read_port(struct ibv_context *context, uint32_t port, struct port_set
     return port == PORT_NUMBER ? 0 : EINVAL;
 }
 
+/* Older copies of verbs.h end before `active_speed_ex`. */
+union port_attr_ex {
+    struct ibv_port_attr ibv;
+    struct {
+        char older[offsetof(struct ibv_port_attr, port_cap_flags2) + sizeof(uint16_t)];
+        uint32_t active_speed_ex;
+    };
+};
+
 static int query_port(struct ibv_context *ibv, uint8_t port, struct ibv_port_attr *out, size_t size)
 {
     struct port_settings settings;
@@ -104,7 +135,8 @@ static int query_port(struct ibv_context *ibv, uint8_t port, struct ibv_port_att
     if (error)
         return error;
     port_counters_sum(context_of(ibv)->node->fabric.shared, context_of(ibv)->port, &counters);
-    struct ibv_port_attr attr = port_attributes(&settings, &counters);
+    union port_attr_ex attr = {.ibv = port_attributes(&settings, &counters)};
+    attr.active_speed_ex = settings.profile.lane_speed;
     copy_out(out, size, &attr, sizeof attr);
     return 0;
 }
@@ -118,13 +150,13 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 static struct ibv_gid_entry gid_entry(struct ibv_context *context,
                                       const struct port_settings *settings, uint32_t index)
 {
+    bool ip = !settings->infiniband && !PROFILE_HAS(settings->profile, unspecified_link);
     return (struct ibv_gid_entry){
         .gid = settings->gids[index],
         .gid_index = index,
         .port_num = PORT_NUMBER,
-        .gid_type = settings->infiniband ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2,
-        .ndev_ifindex =
-            settings->infiniband ? 0 : interfaces_index_for_program(context_of(context)->port),
+        .gid_type = ip ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
+        .ndev_ifindex = ip ? interfaces_index_for_program(context_of(context)->port) : 0,
     };
 }
 

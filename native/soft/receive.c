@@ -1,6 +1,8 @@
 /* Receive queues, a QP's own or shared, and the life of one receive. */
 #include "objects.h"
 
+enum { ROOM_IN_CQE = 32 };
+
 static size_t receive_size(uint32_t num_sge)
 {
     return offsetof(struct receive, sges) + num_sge * sizeof(struct ibv_sge);
@@ -28,7 +30,8 @@ int receive_queue_open(struct receive_queue *rq, struct ibv_pd *pd, uint32_t max
     return rq->entries ? 0 : ENOMEM;
 }
 
-static int enqueue(struct receive_queue *rq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+static int enqueue(struct receive_queue *rq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr,
+                   bool empty_is_2_gib)
 {
     for (; wr; wr = wr->next) {
         int error = (uint32_t)wr->num_sge > rq->max_sge ? EINVAL
@@ -42,8 +45,11 @@ static int enqueue(struct receive_queue *rq, struct ibv_recv_wr *wr, struct ibv_
         rq->occupied++;
         receive->wr_id = wr->wr_id;
         receive->num_sge = wr->num_sge;
-        for (int i = 0; i < wr->num_sge; i++)
+        for (int i = 0; i < wr->num_sge; i++) {
             receive->sges[i] = wr->sg_list[i];
+            if (empty_is_2_gib && !wr->sg_list[i].length)
+                receive->sges[i].length = 1u << 31;
+        }
     }
     return 0;
 }
@@ -78,6 +84,8 @@ bool receive_take(struct qp *qp)
 enum ibv_wc_status receive_fill(struct qp *qp, uint32_t offset, const void *data, uint32_t length)
 {
     const struct receive *receive = &qp->responder.receive;
+    if (qp->copies_with_cpu && !offset && length <= ROOM_IN_CQE)
+        return scatter_with_cpu(receive->sges, receive->num_sge, data, length);
     return scatter(qp->rq->pd, receive->sges, receive->num_sge, offset, data, length);
 }
 
@@ -99,6 +107,7 @@ void receive_complete(struct qp *qp, const struct packet *last, struct ibv_wc wc
     wc.src_qp = last->src_qp;
     wc.slid = last->route.slid;
     wc.sl = last->route.sl;
+    wc.dlid_path_bits = last->route.dlid & path_bits_mask(&qp->context->settings);
     wc.pkey_index = qp->attr.pkey_index;
     finish(qp, wc, last->flags & SOLICITED);
 }
@@ -119,11 +128,11 @@ static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv
 {
     struct qp *qp = (struct qp *)ibv;
     LOCKED struct node *node = context_lock_even_if_failed(ibv->context);
-    if (!node || ibv->srq || qp->attr.qp_state == IBV_QPS_RESET) {
+    if (!node || ibv->srq || qp->attr.qp_state == IBV_QPS_RESET || qp_refuses_posts(qp)) {
         *bad_wr = wr;
         return node ? EINVAL : EIO;
     }
-    int error = enqueue(qp->rq, wr, bad_wr);
+    int error = enqueue(qp->rq, wr, bad_wr, HAS(qp->context, empty_sge_is_2_gib));
     if (qp->attr.qp_state == IBV_QPS_ERR)
         receives_flush(qp);
     return error;
@@ -133,14 +142,19 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 {
     LOCKED struct node *node = context_lock_even_if_failed(srq->context);
     if (node)
-        return enqueue(&((struct srq *)srq)->queue, wr, bad_wr);
+        return enqueue(&((struct srq *)srq)->queue, wr, bad_wr,
+                       HAS(context_of(srq->context), empty_srq_sge_is_2_gib));
     *bad_wr = wr;
     return EIO;
 }
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init)
 {
-    if (!init->attr.max_wr)
+    const struct profile *profile = &context_of(pd->context)->settings.profile;
+    if (PROFILE_HAS(*profile, no_srq))
+        return null_with_errno(EOPNOTSUPP);
+    if (!init->attr.max_wr || init->attr.max_wr > profile->max_srq_wr ||
+        init->attr.max_sge > profile->max_srq_sge)
         return null_with_errno(EINVAL);
     LOCKED struct node *node = context_lock(pd->context);
     struct srq *srq = node ? calloc(1, sizeof *srq) : NULL;

@@ -2,6 +2,7 @@
 #include "objects.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #undef ibv_reg_mr
@@ -15,6 +16,8 @@
 enum {
     NEEDS_LOCAL_WRITE = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC,
     WRITES = IBV_ACCESS_LOCAL_WRITE | NEEDS_LOCAL_WRITE | IBV_ACCESS_MW_BIND,
+    PLAIN_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                   IBV_ACCESS_OPTIONAL_RANGE,
     KNOWN_ACCESS = WRITES | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB |
                    IBV_ACCESS_OPTIONAL_RANGE,
 };
@@ -92,6 +95,8 @@ static void fill_ibv_mr(struct region *region)
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *memory, size_t length, uint64_t iova,
                                 unsigned access)
 {
+    if (HAS(context_of(pd->context), plain_access_only) && access & ~PLAIN_ACCESS)
+        return null_with_errno(EINVAL);
     int error = check_registration(memory, length, iova, access);
     if (error)
         return null_with_errno(error);
@@ -124,6 +129,33 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *memory, size_t length, u
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *memory, size_t length, int access)
 {
     return ibv_reg_mr_iova2(pd, memory, length, (uintptr_t)memory, access);
+}
+
+/* The mapping is the device's own: `iova` is no address of the program's. */
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
+                                 int fd, int access)
+{
+    struct stat status;
+    size_t page = sysconf(_SC_PAGESIZE), lead = offset % page;
+    if (!HAS(context_of(pd->context), dmabuf))
+        return null_with_errno(EOPNOTSUPP);
+    if (fstat(fd, &status))
+        return NULL;
+    uint64_t size = status.st_size;
+    if (iova % page != lead || offset > size || length > size - offset)
+        return null_with_errno(EINVAL);
+    int protection = PROT_READ | (access & WRITES ? PROT_WRITE : 0);
+    uint8_t *pages = mmap(NULL, lead + length, protection, MAP_SHARED, fd, offset - lead);
+    if (pages == MAP_FAILED)
+        return NULL;
+    struct ibv_mr *mr = ibv_reg_mr_iova2(pd, pages + lead, length, iova, access);
+    if (mr) {
+        mr->addr = (void *)(uintptr_t)offset;
+        ((struct region *)mr)->mapping = (struct iovec){pages, lead + length};
+    } else {
+        munmap(pages, lead + length);
+    }
+    return mr;
 }
 
 static int reregister(struct region *region, int flags, struct ibv_pd *pd, void *memory,
@@ -176,6 +208,8 @@ int ibv_dereg_mr(struct ibv_mr *mr)
         return EBUSY;
     key_remove(&node->keys, &region->mkey);
     ((struct pd *)mr->pd)->users--;
+    if (region->mapping.iov_len)
+        munmap(region->mapping.iov_base, region->mapping.iov_len);
     free(region);
     return 0;
 }

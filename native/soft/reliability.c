@@ -102,7 +102,7 @@ static void await_receive(struct qp *qp, unsigned delay_code)
     struct requester *requester = &qp->requester;
     if (qp->attr.rnr_retry != RNR_RETRY_FOR_EVER &&
         requester->rnr_retries++ >= qp->attr.rnr_retry) {
-        fail_oldest(qp, IBV_WC_RNR_RETRY_EXC_ERR);
+        fail_oldest(qp, HAS(qp->context, iwarp) ? IBV_WC_REM_OP_ERR : IBV_WC_RNR_RETRY_EXC_ERR);
         return;
     }
     requester->retries = 0;

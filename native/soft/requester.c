@@ -107,7 +107,10 @@ static enum ibv_wc_status start(struct qp *qp, const struct request *request)
         return window_invalidate(qp, request->immediate) ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
     /* Better to find a bad key now than with half of the message sent. */
     bool gathers = !expects_data(request->opcode) && !(request->flags & IBV_SEND_INLINE);
-    if (gathers && request->packets > 1 && !sges_are_readable(qp, request->sges, request->num_sge))
+    if (gathers && request->packets > 1 && !sges_allow(qp, request->sges, request->num_sge, 0))
+        return IBV_WC_LOC_PROT_ERR;
+    if (request->opcode == IBV_WR_RDMA_READ && HAS(qp->context, read_needs_remote_write) &&
+        !sges_allow(qp, request->sges, request->num_sge, IBV_ACCESS_REMOTE_WRITE))
         return IBV_WC_LOC_PROT_ERR;
     return IBV_WC_SUCCESS;
 }

@@ -68,7 +68,10 @@ struct packet *wire_prepare(struct qp *qp, const struct ibv_ah_attr *to, uint32_
         .pkey = port->pkeys[qp->attr.pkey_index],
         .dest_qp = dest_qp,
         .src_qp = qp->ibv.qp_num,
-        .route = {.slid = port->lid, .dlid = to->dlid, .sl = to->sl, .global = to->is_global},
+        .route = {.slid = port->lid | (to->src_path_bits & path_bits_mask(port)),
+                  .dlid = to->dlid,
+                  .sl = to->sl,
+                  .global = to->is_global},
     };
     if (to->is_global) {
         packet->route.sgid = port->gids[to->grh.sgid_index];
@@ -143,7 +146,7 @@ static bool is_addressed_to(const struct qp *qp, const struct packet *packet)
         return false;
     if (is_multicast(packet->qp_type, packet->dest_qp))
         return route->global;
-    if ((port->infiniband && route->dlid != port->lid) ||
+    if ((port->infiniband && (route->dlid & ~path_bits_mask(port)) != port->lid) ||
         (route->global && !has_gid(port, &route->dgid)))
         return false;
     if (qp->ibv.qp_type == IBV_QPT_UD)

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -19,7 +20,7 @@ from ibpy.lab.soft._environment import VARIABLE, environment_for
 from ibpy.lab.soft._handle import Handle
 from ibpy.lab.soft._native import MAX_PORTS, Settings, check, controls, read_path
 from ibpy.lab.soft._port import SoftPort, read_settings
-from ibpy.lab.soft._spec import PortSpec, encode_host, store
+from ibpy.lab.soft._spec import PortSpec, encode_host, numbered_port, store
 
 _PRIVATE = "private-"
 _MAPPED_FABRIC = re.compile(r" rw-s .*? (/.*)/fabric$", re.MULTILINE)
@@ -50,14 +51,17 @@ class SoftFabric:
         )
 
     @classmethod
-    def create(cls, ports: int | Sequence[PortSpec] = 2, *, default_host: str = "") -> Self:
+    def create(
+        cls, ports: int | Sequence[PortSpec] = 2, *, default_host: str = "", like: str | None = None
+    ) -> Self:
         """Makes a private fabric, which `close` removes.
 
         Args:
             ports: their settings, or just how many RoCE ports like soft0 and soft1.
             default_host: stands in for SIM_HOST in processes that lack it.
+            like: an adapter for every port to behave as; see `PortSpec.like`.
         """
-        table, host = _port_table(ports), encode_host(default_host)
+        table, host = _port_table(ports, like), encode_host(default_host)
         home = read_path(controls().home)
         # The lock keeps `_remove_orphans` off a fabric that nobody has attached yet.
         with _locked(home, fcntl.LOCK_EX):
@@ -166,13 +170,12 @@ class SoftFabric:
                     controls().stop_capture(handle, bytes(path))
 
 
-def _port_table(ports: int | Sequence[PortSpec]) -> list[Settings]:
+def _port_table(ports: int | Sequence[PortSpec], like: str | None) -> list[Settings]:
     if isinstance(ports, int):
         count = in_range("the number of devices", ports, 1, _MAX_NUMBERED_PORTS)
-        table = [Settings() for _ in range(count)]
-        for index, settings in enumerate(table):
-            controls().port_defaults(index, settings)
-        return table
+        ports = [numbered_port(index, like) for index in range(count)]
+    elif like is not None:
+        ports = [replace(spec, like=like) for spec in ports]
     table = [Settings() for _ in range(in_range("the number of ports", len(ports), 1, MAX_PORTS))]
     if len({spec.infiniband for spec in ports}) > 1:
         raise InvalidArgument("a fabric's ports must be all InfiniBand or all RoCE")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ibpy.lab._fabric import LocalFabric, lab_environment, option
 from ibpy.lab._process import Job, Signals
+from ibpy.lab.soft._adapters import ADAPTERS
 from ibpy.lab.soft._fabric import SoftFabric
 
 
@@ -17,12 +18,13 @@ class Soft(LocalFabric):
     """A private fabric of embedded devices, in place of the machine's libibverbs."""
 
     devices: int = option(2, "How many devices the fabric has.")
+    like: str | None = option(None, f"Behave as this adapter: {', '.join(ADAPTERS)}.")
     capture: Path | None = option(None, "Write all its traffic to this pcap file.")  # noqa: RUF009
 
     @contextmanager
     def up(self) -> Iterator[dict[str, str]]:
         with (
-            SoftFabric.create(self.devices) as fabric,
+            SoftFabric.create(self.devices, like=self.like) as fabric,
             fabric.capture(self.capture) if self.capture else nullcontext(),
         ):
             yield fabric.environment() | lab_environment("soft", [p.name for p in fabric.ports])

@@ -66,6 +66,24 @@ class Impairment(ctypes.Structure):
     )
 
 
+class Profile(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char * 16),
+        ("traits", c_uint64),
+        ("vendor_id", c_uint32),
+        ("vendor_part_id", c_uint32),
+        ("max_qp_wr", c_uint32),
+        ("max_sge", c_uint32),
+        ("max_sge_rd", c_uint32),
+        ("max_inline", c_uint32),
+        ("max_cqe", c_uint32),
+        ("max_srq_wr", c_uint32),
+        ("max_srq_sge", c_uint32),
+        ("max_message", c_uint32),
+        ("lane_speed", c_uint32),
+    )
+
+
 class Settings(ctypes.Structure):
     _fields_ = (
         ("host", c_char * HOST_NAME),
@@ -76,6 +94,7 @@ class Settings(ctypes.Structure):
         ("sm_lid", c_uint16),
         ("mtu", c_uint16),
         ("sm_sl", c_uint8),
+        ("lmc", c_uint8),
         ("infiniband", c_bool),
         ("active", c_bool),
         ("failed", c_bool),
@@ -83,6 +102,7 @@ class Settings(ctypes.Structure):
         ("incarnation", c_uint32),
         ("disconnects", c_uint32),
         ("impairment", Impairment),
+        ("profile", Profile),
         ("event_count", c_uint32),
         ("events", c_uint8 * EVENT_LOG),
     )
@@ -95,6 +115,7 @@ class Settings(ctypes.Structure):
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "settings_size": (c_size_t,),
     "counter_names": (c_char_p,),
+    "trait_names": (c_char_p,),
     "home": (c_int, c_char_p),
     "locate": (c_int, c_char_p),
     "port_defaults": (None, c_uint, POINTER(Settings)),

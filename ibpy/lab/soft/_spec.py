@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import parse_int, quoted
-from ibpy.lab.soft._native import GID_TABLE, HOST_NAME, PKEY_TABLE, Settings
+from ibpy.lab.soft._adapters import ADAPTERS, adapter_name
+from ibpy.lab.soft._native import GID_TABLE, HOST_NAME, PKEY_TABLE, Profile, Settings, controls
 from ibpy.verbs import Gid
 from ibpy.verbs._internal import DEFAULT_PKEY, GidLike, parse_guid, parse_pkey
 
@@ -36,6 +37,25 @@ class PortSpec:
     """By default, the link-local GID of `guid`."""
     mtu: int = 4096
     active: bool = True
+    lmc: int = 0
+    """The port has the 2 ** lmc LIDs from `lid` on."""
+    like: str | None = None
+    """An adapter to behave as, such as "mlx5-ib". It also decides `infiniband`."""
+
+    def __post_init__(self) -> None:
+        if self.like is not None:
+            object.__setattr__(self, "like", name := adapter_name(self.like))
+            object.__setattr__(self, "infiniband", ADAPTERS[name].infiniband)
+
+
+def numbered_port(index: int, like: str | None) -> PortSpec:
+    """The port of soft0, soft1 and so on."""
+    spec = replace(load(_defaults(index)), like=like)
+    if spec.infiniband:
+        return replace(spec, lid=index + 1, gids=())
+    if spec.like and "unspecified_link" in ADAPTERS[spec.like].traits:
+        return replace(spec, gids=())
+    return spec
 
 
 def encode_host(host: str) -> bytes:
@@ -62,6 +82,10 @@ def store(spec: PortSpec, settings: Settings) -> None:
     settings.lid = parse_int("lid", spec.lid, 0, _LAST_UNICAST_LID)
     settings.sm_lid = parse_int("sm_lid", spec.sm_lid, 0, _LAST_UNICAST_LID)
     settings.sm_sl = parse_int("sm_sl", spec.sm_sl, 0, 15)
+    settings.lmc = parse_int("lmc", spec.lmc, 0, 7)
+    if settings.lid % 2**settings.lmc:
+        raise InvalidArgument(f"with lmc={spec.lmc}, lid must be a multiple of {2**settings.lmc}")
+    settings.profile = _profile(spec.like)
     settings.mtu = spec.mtu
     settings.active = spec.active
 
@@ -78,7 +102,25 @@ def load(settings: Settings) -> PortSpec:
         gids=_trimmed([Gid(bytes(gid)) for gid in settings.gids], NO_GID),
         mtu=settings.mtu,
         active=settings.active,
+        lmc=settings.lmc,
+        like=settings.profile.name.decode() or None,
     )
+
+
+def _defaults(index: int) -> Settings:
+    controls().port_defaults(index, settings := Settings())
+    return settings
+
+
+def _profile(like: str | None) -> Profile:
+    profile: Profile = _defaults(0).profile
+    if like:
+        bits = controls().trait_names().decode().split()
+        profile.name = like.encode()
+        profile.traits = sum(1 << bits.index(trait) for trait in ADAPTERS[like].traits)
+        for name, value in ADAPTERS[like].limits.items():
+            setattr(profile, name, value)
+    return profile
 
 
 def _padded(kind: str, entries: Sequence[_T], empty: _T, length: int) -> list[_T]:

@@ -366,3 +366,10 @@ void group_leave(struct cm_group *group);
 bool sa_is_present(struct cm *cm);
 void sa_ask(struct cm *cm, struct sa_query *query, uint64_t timeout);
 void sa_cancel(struct sa_query *query);
+
+/* iwarp.c */
+bool id_is_iwarp(const struct cm_id *id);
+void iwarp_start_qp(struct cm_id *id);
+
+/* query.c, for librdmacm too */
+EXPORT void ibv_copy_ah_attr_from_kern(struct ibv_ah_attr *to, struct ib_uverbs_ah_attr *from);

@@ -268,6 +268,8 @@ static int send_reply(struct cm_id *id, const struct ucma_abi_conn_param *param,
         !add_private_data(&reply, 0, param->private_data, param->private_data_len))
         return EINVAL;
     describe_qp(id, param, ece, &reply);
+    if (id_is_iwarp(id))
+        iwarp_start_qp(id);
     send_until_answered(id, ID_REP_SENT, &reply, 0);
     return 0;
 }
@@ -310,9 +312,18 @@ int connection_reject(struct cm_id *id, unsigned reason, const void *data, size_
     return 0;
 }
 
+static void flush_qp(struct cm_id *id)
+{
+    struct qp *qp = qp_find(id->cm->node, id->connection.local_qp);
+    if (qp && qp->attr.qp_state != IBV_QPS_RESET)
+        qp_enter_error(qp);
+}
+
 /* The end that asked hears of it only when the other has called this too, or has gone. */
 int connection_disconnect(struct cm_id *id)
 {
+    if (id_is_iwarp(id) && (id->state == ID_ESTABLISHED || id->state == ID_DREQ_RECEIVED))
+        flush_qp(id);
     if (id->state == ID_ESTABLISHED) {
         struct message request = message_from(id, CM_DREQ);
         request.qp_num = id->connection.remote_qp;
@@ -358,9 +369,7 @@ void connection_force_disconnect(struct cm_id *id)
 {
     if (id->state != ID_ESTABLISHED)
         return;
-    struct qp *qp = qp_find(id->cm->node, id->connection.local_qp);
-    if (qp && qp->attr.qp_state != IBV_QPS_RESET)
-        qp_enter_error(qp);
+    flush_qp(id);
     connection_disconnect(id);
     enter_timewait(id);
     event_post(id, RDMA_CM_EVENT_DISCONNECTED, 0);
@@ -386,7 +395,12 @@ static void receive_reply(struct cm_id *id, const struct delivery *delivery)
     if (id->state == ID_REQ_SENT) {
         enter(id, ID_REP_RECEIVED);
         connection_learn(id, delivery);
-        struct cm_event *event = event_post(id, RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+        if (id_is_iwarp(id)) {
+            iwarp_start_qp(id);
+            confirm_reply(id);
+        }
+        struct cm_event *event = event_post(
+            id, id_is_iwarp(id) ? RDMA_CM_EVENT_ESTABLISHED : RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
         if (event)
             event_describe(event, reply, 0);
     } else if (id->state == ID_REP_RECEIVED) {
@@ -459,6 +473,8 @@ static void receive_disconnect(struct cm_id *id, const struct delivery *delivery
     } else if (id->state == ID_REP_SENT || id->state == ID_ESTABLISHED ||
                id->state == ID_DREQ_SENT) {
         enter(id, ID_DREQ_RECEIVED);
+        if (id_is_iwarp(id)) /* Nobody asks the program. */
+            connection_disconnect(id);
         event_post(id, RDMA_CM_EVENT_DISCONNECTED, 0);
     }
 }

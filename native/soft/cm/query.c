@@ -112,7 +112,9 @@ int query_qp_attr(const struct cm_id *id, enum ibv_qp_state state, struct ib_uve
     *out = (struct ib_uverbs_qp_attr){.qp_state = state};
     if (state > IBV_QPS_ERR)
         return EINVAL;
-    if (id_is_datagram(id) || id->state < ID_REQ_SENT)
+    if (id_is_iwarp(id) && state != IBV_QPS_INIT && state != IBV_QPS_RTR)
+        return state == IBV_QPS_RTS ? 0 : EINVAL;
+    if (id_is_iwarp(id) || id_is_datagram(id) || id->state < ID_REQ_SENT)
         return init_attributes(id, out);
     if (id->state > ID_ESTABLISHED)
         return EINVAL;

@@ -140,7 +140,7 @@ static void walk_port(struct walk *walk, const struct shared_fabric *shared,
     attribute(walk, "phys_state",
               TEXT("%d: %s", attr.phys_state, settings->active ? "LinkUp" : "Disabled"));
     attribute(walk, "link_layer", settings->infiniband ? "InfiniBand" : "Ethernet");
-    attribute(walk, "rate", PORT_RATE);
+    attribute(walk, "rate", port_rate(device->settings));
     attribute(walk, "cap_mask", TEXT("0x%08x", attr.port_cap_flags));
     attribute(walk, "lid", TEXT("0x%x", attr.lid));
     number(walk, "lid_mask_count", attr.lmc);
