@@ -1,4 +1,4 @@
-"""Where a device departs from the suite: by driver, then by test, with the reason.
+"""Where a device departs from the suite: by driver or transport, then by test, with the reason.
 
 These are the drivers of Linux 6.12. A test listed here still runs, and is reported as deviating
 if it fails. A feature that a device lacks is no deviation: tests ask for theirs with
@@ -26,11 +26,13 @@ DEVIATIONS = {
             "rxe does not set IBV_WC_WITH_INV in the completion"
         ),
     },
+    "IWARP": {
+        "test_a_send_waits_for_a_late_receive": _NO_RNR,
+        "test_a_send_without_a_receive_says_so_once_its_retries_are_used": _NO_RNR,
+    },
     "siw": {
         "test_a_bad_key_is_reported_to_the_writer": _DONE_WHEN_TCP_HAS_IT,
         "test_too_short_a_receive_is_an_invalid_request_for_the_sender": _DONE_WHEN_TCP_HAS_IT,
-        "test_a_send_waits_for_a_late_receive": _NO_RNR,
-        "test_a_send_without_a_receive_says_so_once_its_retries_are_used": _NO_RNR,
         "test_a_solicited_arming_ignores_other_sends": "siw raises no event for a solicited send",
         "test_a_read_can_be_fenced": "siw refuses a fence on a read",
         "test_an_srqs_limit_can_be_read_back": "siw has no ibv_query_srq",

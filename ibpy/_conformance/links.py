@@ -1,12 +1,13 @@
 """Connected queue pairs with chosen options, and the few steps that most verbs tests share."""
 
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from ibpy import Access, QPType
+from ibpy import Access, NotSupported, QPType
 from ibpy.lab._loopback import connected, own_queues
+from ibpy.testing._needs import skip_unless
 
 PATIENCE = 30
 GRH = 40
@@ -19,6 +20,7 @@ def link(rdma_device):
     with ExitStack() as stack:
 
         def make(kind=QPType.RC, a=(), b=(), **both):
+            skip_unless(rdma_device, [kind])
             ends = (own_queues(rdma_device) | both | dict(own) for own in (a, b))
             return stack.enter_context(connected(*ends, kind))
 
@@ -38,6 +40,15 @@ def uc(link):
 @pytest.fixture
 def ud(link):
     return link(QPType.UD)
+
+
+@contextmanager
+def skipped_if_lacking():
+    """For what a device can lack that is no `Feature`."""
+    try:
+        yield
+    except NotSupported as error:
+        pytest.skip(f"the device lacks it: {error.strerror}")
 
 
 def pattern(length, seed=0):

@@ -2,7 +2,7 @@ import pytest
 
 import ibpy
 from ibpy import QPType, Status
-from ibpy._conformance.links import GRH, PATIENCE, failure, one, pattern
+from ibpy._conformance.links import GRH, PATIENCE, failure, one, pattern, skipped_if_lacking
 
 pytestmark = pytest.mark.rdma("ud")
 
@@ -30,7 +30,9 @@ def test_the_sender_can_be_answered(ud):
     b.post_recv(question)
     a.post_recv(answer)
     a.post_send(b"who?")
-    b.post_send(b"me", to=b.sender_of(one(b.recv_cq), question))
+    with skipped_if_lacking():
+        sender = b.sender_of(one(b.recv_cq), question)
+    b.post_send(b"me", to=sender)
     assert answer.view[GRH : one(a.recv_cq).byte_len] == b"me"
 
 

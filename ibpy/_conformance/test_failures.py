@@ -106,7 +106,7 @@ def test_a_send_without_a_receive_says_so_once_its_retries_are_used(link):
         a.send_cq.wait(1, PATIENCE)
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_a_peer_that_is_gone_gives_retry_exceeded(rdma_device):
     pd, cq = rdma_device.alloc_pd(), rdma_device.create_cq(8)
     a, b = (pd.create_qp(QPType.RC, send_cq=cq, recv_cq=cq) for _ in "ab")
@@ -117,7 +117,7 @@ def test_a_peer_that_is_gone_gives_retry_exceeded(rdma_device):
         cq.wait(1, PATIENCE)
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_seven_retries_come_to_an_end(rdma_device):
     """Seven means "for ever" only as an RNR count. Six retries show how long to wait."""
     pd, cq = rdma_device.alloc_pd(), rdma_device.create_cq(8)
@@ -167,7 +167,7 @@ def test_a_receive_posted_after_a_failed_one_is_flushed(rc):
         )
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_the_error_names_the_cause_and_holds_every_completion_taken(rc):
     a, b = rc
     target = b.pd.alloc(8, Access.REMOTE_WRITE)
@@ -184,7 +184,7 @@ def test_the_error_names_the_cause_and_holds_every_completion_taken(rc):
     ]
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_reset_recovers_from_an_error(rc):
     a, b = rc
     b.post_recv(b.pd.alloc(1))
@@ -198,7 +198,7 @@ def test_reset_recovers_from_an_error(rc):
     assert deliver(a, b) == b"ping"
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_a_qp_may_withhold_a_right_that_its_region_gives(rc):
     a, b = rc
     source, copy = filled(b, b"secret", EVERY_RIGHT), a.pd.alloc(6)

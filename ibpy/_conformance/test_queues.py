@@ -4,7 +4,7 @@ import pytest
 
 import ibpy
 from ibpy import EventType, QPState, QPType
-from ibpy._conformance.links import PATIENCE, deliver, next_event, one
+from ibpy._conformance.links import PATIENCE, deliver, next_event, one, skipped_if_lacking
 from ibpy._conformance.waiting import eventually
 
 
@@ -67,6 +67,7 @@ def test_a_solicited_arming_ignores_other_sends(rc):
     assert b.recv_cq.channel.get(2) is b.recv_cq
 
 
+@pytest.mark.rdma("cq_events")
 def test_cqs_that_share_a_channel_each_get_their_event(rdma_device, link):
     channel = rdma_device.create_channel()
     vectors = 0, rdma_device.comp_vectors - 1
@@ -109,20 +110,23 @@ def test_a_moderated_cq_still_announces_a_lone_completion(rc):
 def test_timestamps_rise(rdma_device, link):
     a, b = link(b={"recv_cq": rdma_device.create_cq(8, timestamps=True)})
     b.recv_batch([b.pd.alloc(5)] * 2).post()
-    a.post_send(b"first", immediate=1)
+    immediate = 1 if rdma_device.supports(ibpy.Feature.IMMEDIATE) else None
+    a.post_send(b"first", immediate=immediate)
     first = one(b.recv_cq)
     a.post_send(b"next")
     second = one(b.recv_cq)
-    assert (first.byte_len, first.immediate, second.wr_id) == (5, 1, 1)
+    assert (first.byte_len, first.immediate, second.wr_id) == (5, immediate, 1)
     assert first.timestamp < second.timestamp
     assert one(a.send_cq).timestamp is None
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_a_drained_send_queue_holds_sends_until_it_runs_again(rc):
     a, b = rc
     deliver(a, b)
-    a.modify(QPState.SQD, en_sqd_async_notify=True)
+    with skipped_if_lacking():
+        a.modify(QPState.SQD, en_sqd_async_notify=True)
+        a.query()
     eventually(lambda: not a.query().sq_draining)
     b.post_recv(b.pd.alloc(4))
     a.post_send(b"held")
@@ -133,7 +137,7 @@ def test_a_drained_send_queue_holds_sends_until_it_runs_again(rc):
     assert one(b.recv_cq).byte_len == 4
 
 
-@pytest.mark.rdma("direct_connect")
+@pytest.mark.rdma("rc", "direct_connect")
 def test_each_step_can_be_taken_by_hand(rdma_device):
     pd, cq, port = rdma_device.alloc_pd(), rdma_device.create_cq(8), rdma_device.port
     a, b = (pd.create_qp(QPType.RC, send_cq=cq, recv_cq=cq) for _ in "ab")
@@ -148,9 +152,10 @@ def test_each_step_can_be_taken_by_hand(rdma_device):
     a.modify(
         QPState.RTS, sq_psn=a.endpoint.psn, timeout=17, retry_cnt=3, rnr_retry=4, max_rd_atomic=1
     )
-    now = a.query()
-    assert (now.state, now.path_mtu, now.dest_qp_num) == (QPState.RTS, 512, b.qp_num)
-    assert (now.timeout, now.retry_cnt, now.rnr_retry, now.min_rnr_timer) == (17, 3, 4, 5)
     b.post_recv(pd.alloc(2000))
     a.post_send(bytes(2000), signaled=False)
     assert one(cq).byte_len == 2000
+    with skipped_if_lacking():
+        now = a.query()
+    assert (now.state, now.path_mtu, now.dest_qp_num) == (QPState.RTS, 512, b.qp_num)
+    assert (now.timeout, now.retry_cnt, now.rnr_retry, now.min_rnr_timer) == (17, 3, 4, 5)

@@ -5,6 +5,7 @@ import pytest
 import ibpy
 from ibpy import Access, Opcode
 from ibpy._conformance.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
+from ibpy._conformance.waiting import eventually
 
 
 @pytest.mark.parametrize("length", [1, 4097, 1 << 20])
@@ -28,6 +29,16 @@ def test_a_read_fetches_what_it_is_aimed_at(rc, length):
     done = one(a.send_cq)
     assert (done.wr_id, done.opcode) == (4, Opcode.RDMA_READ)
     assert copy.view == b"." + data + b"."
+
+
+def test_a_read_does_not_open_its_memory_to_the_peers_writes(rc):
+    a, b = rc
+    source, copy = filled(b, b"read", EVERY_RIGHT), a.pd.alloc(4)
+    a.post_read(copy, source.remote)
+    one(a.send_cq)
+    b.post_write(b"EVIL", copy.remote)
+    eventually(lambda: b.state == ibpy.QPState.ERR)
+    assert copy.view == b"read"
 
 
 def test_a_read_scatters_or_is_refused_but_never_stops_short(rdma_device, rc):

@@ -31,6 +31,17 @@ def test_an_empty_send_uses_up_a_receive(rc):
     assert deliver(a, b, a.pd.alloc(8)[4:4]) == b""
 
 
+def test_an_empty_piece_of_a_receive_takes_nothing(rc):
+    a, b = rc
+    inbox = filled(b, b"." * 200)
+    b.post_recv(inbox[:0])
+    b.post_recv([inbox[:0], inbox[100:]])
+    a.batch([b"", b"x" * 100]).post()
+    assert [wc.byte_len for wc in b.recv_cq.wait(2, PATIENCE)] == [0, 100]
+    assert [wc.byte_len for wc in a.send_cq.wait(2, PATIENCE)] == [0, 100]
+    assert inbox.view == b"." * 100 + b"x" * 100
+
+
 def test_sends_arrive_in_order(rc):
     a, b = rc
     source, inbox = filled(a, pattern(6400)), b.pd.alloc(6400)
@@ -78,6 +89,8 @@ def test_an_unregistered_buffer_is_copied_at_the_post(rc, length):
 
 def test_inline_data_is_copied_at_the_post(rc):
     a, b = rc
+    if not a.max_inline_data:
+        pytest.skip("the device lacks inline data")
     source, inbox = filled(a, b"inline"), b.pd.alloc(6)
     b.post_recv(inbox)
     a.post_send(source, inline=True)

@@ -28,6 +28,7 @@ class Access(IntFlag):
 class Feature(Enum):
     """What only some devices have. See `Device.supports`."""
 
+    RC = "reliable connected (RC) queue pairs"
     UC = "unreliable connected (UC) queue pairs"
     UD = "unreliable datagram (UD) queue pairs"
     DIRECT_CONNECT = "connecting without a connection manager (use ibpy.cm)"
@@ -36,6 +37,7 @@ class Feature(Enum):
     SRQ = "shared receive queues"
     MULTICAST = "multicast"
     MEMORY_WINDOWS = "memory windows"
+    CQ_EVENTS = "completion events"
     CQ_RESIZE = "resizing a CQ"
     CQ_MODERATION = "CQ moderation"
     TIMESTAMPS = "completion timestamps"

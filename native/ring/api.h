@@ -28,6 +28,7 @@ struct ring_completion {
     uint8_t opcode; /* enum ibv_wc_opcode, right for a failure too */
     uint8_t flags;
     uint8_t sl;
+    uint8_t path_bits; /* of the LID that it was sent to */
 };
 
 /* Bytes of the region that a post names. */

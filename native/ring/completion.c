@@ -68,12 +68,13 @@ static PyObject *completion_repr(Completion *self)
 
 static PyMemberDef completion_members[] = {
     FIELD(wr_id, T_ULONGLONG, "The number given at the post."),
-    FIELD(byte_len, T_UINT, "Bytes received or read. On UD it counts the 40-byte GRH."),
+    FIELD(byte_len, T_UINT, "Bytes moved. A UD receive counts the 40-byte GRH."),
     FIELD(qp_num, T_UINT, "The local QP's number."),
     FIELD(src_qp, T_UINT, "The sending QP's number, for a UD receive."),
     FIELD(slid, T_USHORT, "The sender's LID, for a UD receive on InfiniBand."),
-    FIELD(sl, T_UBYTE, "The service level that a UD receive arrived on."),
-    FIELD(pkey_index, T_USHORT, "The P_Key's index, where the device reports it."),
+    FIELD(sl, T_UBYTE, "The service level that a UD receive arrived on, on InfiniBand."),
+    FIELD(pkey_index, T_USHORT, "The P_Key's index, where an InfiniBand device reports it."),
+    {"_path_bits", T_UBYTE, offsetof(Completion, entry.path_bits), READONLY, NULL},
     FIELD(vendor_err, T_UINT, "The device's own code for a failure."),
     {0},
 };

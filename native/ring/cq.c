@@ -19,7 +19,8 @@ static inline size_t min_size(size_t a, size_t b)
     return a < b ? a : b;
 }
 
-static void read_extended(struct ibv_cq_ex *cq, struct ibv_wc *wc, uint64_t *timestamp)
+static void read_extended(struct ibv_cq_ex *cq, bool hides_sender, struct ibv_wc *wc,
+                          uint64_t *timestamp)
 {
     *wc =
         (struct ibv_wc){.wr_id = cq->wr_id, .status = cq->status, .qp_num = ibv_wc_read_qp_num(cq)};
@@ -32,19 +33,22 @@ static void read_extended(struct ibv_cq_ex *cq, struct ibv_wc *wc, uint64_t *tim
     wc->byte_len = ibv_wc_read_byte_len(cq);
     wc->wc_flags = ibv_wc_read_wc_flags(cq);
     wc->src_qp = ibv_wc_read_src_qp(cq);
-    wc->slid = (uint16_t)ibv_wc_read_slid(cq);
-    wc->sl = ibv_wc_read_sl(cq);
+    wc->dlid_path_bits = ibv_wc_read_dlid_path_bits(cq);
+    if (!hides_sender) {
+        wc->slid = (uint16_t)ibv_wc_read_slid(cq);
+        wc->sl = ibv_wc_read_sl(cq);
+    }
     if (wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
         wc->imm_data = ibv_wc_read_imm_data(cq);
 }
 
-static int poll_extended(struct ibv_cq_ex *cq, Chunk *chunk, int max)
+static int poll_extended(struct ibv_cq_ex *cq, bool hides_sender, Chunk *chunk, int max)
 {
     int code = ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}), count = 0;
     if (code)
         return code == ENOENT ? 0 : -code;
     do {
-        read_extended(cq, &chunk->wcs[count], &chunk->timestamps[count]);
+        read_extended(cq, hides_sender, &chunk->wcs[count], &chunk->timestamps[count]);
     } while (++count < max && ibv_next_poll(cq) == 0);
     ibv_end_poll(cq);
     return count;
@@ -54,7 +58,7 @@ static inline int poll_device(CompletionQueue *cq, Chunk *chunk, size_t max)
 {
     if (!LIKELY(!cq->broken))
         return -EIO;
-    int count = cq->timestamped ? poll_extended(cq->base.handle, chunk, (int)max)
+    int count = cq->timestamped ? poll_extended(cq->base.handle, cq->hides_sender, chunk, (int)max)
                                 : ibv_poll_cq(cq->base.handle, (int)max, chunk->wcs);
     if (count < 0)
         cq->broken = true;
@@ -291,6 +295,8 @@ static PyObject *cq_arm(CompletionQueue *self, PyObject *const *args, Py_ssize_t
     int solicited_only = argument ? PyObject_IsTrue(argument) : 0;
     if (solicited_only < 0 || require_open(&self->base))
         return NULL;
+    if (!LIKELY(!self->lacks_events))
+        return PyObject_CallMethod((PyObject *)self, "_refuse_arming", NULL);
     int code = ibv_req_notify_cq(self->base.handle, solicited_only);
     if (code)
         return raise_verbs_error(error_code(code), "ibv_req_notify_cq", (PyObject *)self), NULL;
@@ -300,8 +306,7 @@ static PyObject *cq_arm(CompletionQueue *self, PyObject *const *args, Py_ssize_t
 static PyObject *cq_set_size(CompletionQueue *self, PyObject *args)
 {
     Py_ssize_t size;
-    int timestamped;
-    if (!PyArg_ParseTuple(args, "np", &size, &timestamped))
+    if (!PyArg_ParseTuple(args, "n", &size))
         return NULL;
     size_t in_use = self->size - cq_room(self);
     if ((size_t)size < in_use)
@@ -319,7 +324,17 @@ static PyObject *cq_set_size(CompletionQueue *self, PyObject *args)
     self->backlog.entries = entries;
     self->backlog.first = 0;
     self->size = (size_t)size;
+    Py_RETURN_NONE;
+}
+
+static PyObject *cq_describe(CompletionQueue *self, PyObject *args)
+{
+    int timestamped, hides_sender, has_events;
+    if (!PyArg_ParseTuple(args, "ppp", &timestamped, &hides_sender, &has_events))
+        return NULL;
     self->timestamped = timestamped;
+    self->hides_sender = hides_sender;
+    self->lacks_events = !has_events;
     Py_RETURN_NONE;
 }
 
@@ -352,6 +367,7 @@ static PyMethodDef cq_methods[] = {
      "Completions that are already there raise none, so poll again after arming."},
     {"_take_all", METHOD(cq_take_all), METH_VARARGS, NULL},
     {"_spin", METHOD(cq_spin), METH_NOARGS, NULL},
+    {"_describe", METHOD(cq_describe), METH_VARARGS, NULL},
     {"_set_size", METHOD(cq_set_size), METH_VARARGS, NULL},
     {0},
 };

@@ -62,12 +62,13 @@ static PyObject *piece_of(Region *region, uint64_t base, uint64_t size, PyObject
 
 static PyObject *region_describe(Region *self, PyObject *args)
 {
-    int writable, mapped;
-    if (!PyArg_ParseTuple(args, "KKIpp", &self->address, &self->length, &self->lkey, &writable,
-                          &mapped))
+    int writable, mapped, displaced = false;
+    if (!PyArg_ParseTuple(args, "KKIpp|p", &self->address, &self->length, &self->lkey, &writable,
+                          &mapped, &displaced))
         return NULL;
     self->writable = writable;
     self->mapped = mapped;
+    self->displaced = displaced;
     Py_RETURN_NONE;
 }
 

@@ -99,11 +99,14 @@ int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_leng
     int code = error_code(ring_doorbell(self->handle, &requests->send, &bad_wr));
     if (thread)
         PyEval_RestoreThread(thread);
-    if (code)
+    bool refused_as_failed = code == EINVAL && qp->receiver.failed && bad_wr == &requests->send;
+    if (code && !refused_as_failed)
         untrack_sends(qp->sends, requests, bad_wr);
     lazy_unlock(&qp->lock, locked);
     release(self);
     run_deferred();
+    if (refused_as_failed)
+        return call(qp, "_flush_refused", count);
     if (!LIKELY(!qp->receiver.failed) && !bad_wr)
         return call(qp, "_flush", count);
     return LIKELY(!code) ? 0 : raise_verbs_error(code, "ibv_post_send", (PyObject *)qp);
@@ -154,6 +157,8 @@ int post_receives(Receiver *receiver, Request *requests, size_t count)
     if (LIKELY(!code))
         return receiver->failed ? call(receiver, "_flush", count) : 0;
     code = error_code(code);
+    if (code == EINVAL && receiver->failed && bad_wr == &requests->receive)
+        return call(receiver, "_flush_refused", count);
     untrack_receives(bad_wr);
     run_deferred();
     return raise_verbs_error(code, receiver->shared ? "ibv_post_srq_recv" : "ibv_post_recv",

@@ -103,13 +103,14 @@ static PyObject *qp_make_queues(QueuePair *self, PyObject *args)
     CompletionQueue *send_cq, *recv_cq;
     PyObject *srq;
     Py_ssize_t send_depth, recv_depth;
-    int datagram;
-    if (!PyArg_ParseTuple(args, "O!O!OnniiiIIp", ring.CompletionQueue, &send_cq,
+    int datagram, reads_by_remote_write;
+    if (!PyArg_ParseTuple(args, "O!O!OnniiiIIpp", ring.CompletionQueue, &send_cq,
                           ring.CompletionQueue, &recv_cq, &srq, &send_depth, &recv_depth,
                           &self->max_send_sge, &self->max_read_sge, &self->receiver.max_recv_sge,
-                          &self->max_inline, &self->opcodes, &datagram))
+                          &self->max_inline, &self->opcodes, &datagram, &reads_by_remote_write))
         return NULL;
     self->datagram = datagram;
+    self->reads_by_remote_write = reads_by_remote_write;
     self->srq = PyObject_TypeCheck(srq, ring.Receiver) ? (Receiver *)srq : NULL;
     pthread_mutex_init(&self->lock.mutex, NULL);
     if (!(self->sends = queue_new((size_t)send_depth, send_cq)) ||

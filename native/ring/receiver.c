@@ -24,6 +24,22 @@ static PyObject *receiver_make_shared_queue(Receiver *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* Called once its queues are made. */
+static PyObject *receiver_describe(Receiver *self, PyObject *args)
+{
+    int has_src_qp, has_lids, copies_with_cpu, needs_empty_sges;
+    if (!PyArg_ParseTuple(args, "pppp", &has_src_qp, &has_lids, &copies_with_cpu,
+                          &needs_empty_sges))
+        return NULL;
+    if (self->receives) {
+        self->receives->has_src_qp = has_src_qp;
+        self->receives->has_lids = has_lids;
+    }
+    self->copies_with_cpu = copies_with_cpu;
+    self->needs_empty_sges = needs_empty_sges;
+    Py_RETURN_NONE;
+}
+
 static PyObject *receiver_free_shared_queue(Receiver *self, PyObject *Py_UNUSED(unused))
 {
     queue_free(self->receives);
@@ -44,6 +60,7 @@ static PyMethodDef receiver_methods[] = {
      "post_recv($self, /, local, wr_id=0)\n--\n\n"
      "Offers a piece, or a list of pieces to scatter into, for one incoming message."},
     {"_make_shared_queue", METHOD(receiver_make_shared_queue), METH_VARARGS, NULL},
+    {"_describe_receives", METHOD(receiver_describe), METH_VARARGS, NULL},
     {"_free_shared_queue", METHOD(receiver_free_shared_queue), METH_NOARGS, NULL},
     {0},
 };

@@ -170,6 +170,50 @@ static int set_memory(Resource *queue, Request *request, PyObject *data, bool wr
     return status;
 }
 
+static Region *region_of_sge(const Request *request, int index)
+{
+    PyObject *memory = request->memory;
+    return (Region *)(PyTuple_CheckExact(memory) ? PyTuple_GetItem(memory, index) : memory);
+}
+
+static int use_read_sink_keys(Request *request)
+{
+    for (int i = 0; i < request->sge_count; i++) {
+        PyObject *key =
+            PyObject_CallMethod((PyObject *)region_of_sge(request, i), "_read_sink_key", NULL);
+        if (!key)
+            return -1;
+        request->sges[i].lkey = (uint32_t)PyLong_AsUnsignedLong(key);
+        Py_DECREF(key);
+    }
+    return 0;
+}
+
+static int refuse_displaced(Receiver *receiver, const Request *request)
+{
+    for (int i = 0; i < request->sge_count; i++) {
+        if (!region_of_sge(request, i)->displaced)
+            continue;
+        PyErr_Format(ring.ProtectionError,
+                     "the driver of %S copies short messages with the CPU, which cannot reach the "
+                     "dma-buf or zero-based %S; set MLX5_SCATTER_TO_CQE=0 in the environment, or "
+                     "have the peer write to it",
+                     receiver, region_of_sge(request, i));
+        return -1;
+    }
+    return 0;
+}
+
+/* In a receive, mlx4 and mlx5's SRQs pass a length of 0 to hardware that reads it as 2 GiB. */
+static inline void drop_empty_sges(Request *request)
+{
+    int kept = 0;
+    for (int i = 0; i < request->sge_count; i++)
+        if (request->sges[i].length)
+            request->sges[kept++] = request->sges[i];
+    request->sge_count = kept;
+}
+
 /* A small buffer needs no key: the device copies it at the post. */
 static bool try_inline(QueuePair *qp, Request *request, PyObject *data, Py_buffer *inline_view)
 {
@@ -327,6 +371,8 @@ int prepare_send(QueuePair *qp, enum ibv_wr_opcode opcode, Arguments arguments, 
                      request->sge_count, qp, qp->max_read_sge);
         return -1;
     }
+    if (opcode == IBV_WR_RDMA_READ && qp->reads_by_remote_write && use_read_sink_keys(request))
+        return -1;
     if (request->flags & IBV_SEND_INLINE && request->length > qp->max_inline) {
         PyErr_Format(ring.InvalidArgument,
                      "%S sends at most %u bytes inline, not %llu; create it with a larger "
@@ -355,6 +401,10 @@ int prepare_receive(Receiver *receiver, Arguments arguments, Request *request)
         set_memory(&receiver->base, request, arguments[ARG_LOCAL], true, receiver->max_recv_sge,
                    receiver->shared ? "max_sge" : "max_recv_sge"))
         return -1;
+    if (receiver->copies_with_cpu && refuse_displaced(receiver, request))
+        return -1;
+    if (!LIKELY(request->sge_count == 1 && request->length) && !receiver->needs_empty_sges)
+        drop_empty_sges(request);
     finish_receive(request);
     return 0;
 }

@@ -138,7 +138,8 @@ typedef struct {
     uint64_t address, length;
     uint32_t lkey;
     bool writable;
-    bool mapped; /* the CPU can read it too, as an inline send needs */
+    bool mapped;    /* the CPU can read it too, as an inline send needs */
+    bool displaced; /* `address` is the device's alone, and no address in this process */
 } Region;
 
 typedef struct {
@@ -178,6 +179,8 @@ typedef struct {
     Resource base;
     LazyLock lock;
     bool timestamped;
+    bool hides_sender; /* its completions have no SLID or SL to read */
+    bool lacks_events;
     bool broken; /* polling failed once, so what is left in it may point at freed slots */
     size_t size;
     size_t reserved; /* requests that may yet complete here */
@@ -291,6 +294,8 @@ struct WorkQueue {
     Slot **free; /* a stack, whose top is at `used` */
     RecvCq *recv_cqs;
     size_t recv_cq_count;
+    /* Elsewhere, drivers leave these fields of a receive's completion undefined. */
+    bool has_src_qp, has_lids;
 };
 
 static inline size_t queue_room(const WorkQueue *queue)
@@ -321,6 +326,8 @@ typedef struct Receiver {
     WorkQueue *receives;
     int max_recv_sge;
     bool shared, can_receive;
+    bool copies_with_cpu;  /* a poll copies a short message to its SGE's address, as mlx5's does */
+    bool needs_empty_sges; /* siw refuses a receive that has no SGE */
     bool failed; /* the QP may be in the error state, where not every device flushes a new post */
 } Receiver;
 
@@ -334,6 +341,7 @@ typedef struct {
     uint32_t max_inline, opcodes; /* a bit for each ibv_wr_opcode that it can post */
     int max_send_sge, max_read_sge;
     bool datagram, can_send;
+    bool reads_by_remote_write; /* on iWARP, the peer answers a read by writing to its key */
 } QueuePair;
 
 int reap_hidden(CompletionQueue *cq);

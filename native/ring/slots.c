@@ -17,6 +17,7 @@ struct Slot {
     WorkQueue *queue;
     PyObject *memory;
     Resource *ah;
+    uint32_t length;        /* of a send: most devices report none */
     uint16_t opcode, state; /* not bytes, stores to which might alias anything */
 };
 
@@ -49,6 +50,7 @@ static inline void take_holds(Slot *slot, const Request *request)
 static inline void slot_fill(Slot *slot, const Request *request, enum slot_state state)
 {
     slot->wr_id = request->wr_id;
+    slot->length = (uint32_t)request->length;
     slot->opcode = request->opcode;
     slot->state = state;
     slot->memory = NULL;
@@ -358,15 +360,19 @@ static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct r
         out->vendor_err = wc->vendor_err;
         return;
     }
-    out->byte_len = wc->byte_len;
+    out->byte_len = receive ? wc->byte_len : slot->length;
     if (!receive)
         return;
     if (wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM)
         out->opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-    out->src_qp = wc->src_qp;
-    out->slid = wc->slid;
-    out->sl = wc->sl;
-    out->pkey_index = wc->pkey_index;
+    if (slot->queue->has_src_qp)
+        out->src_qp = wc->src_qp;
+    if (slot->queue->has_lids) {
+        out->slid = wc->slid;
+        out->sl = wc->sl;
+        out->pkey_index = wc->pkey_index;
+        out->path_bits = wc->dlid_path_bits;
+    }
     if (wc->wc_flags & IBV_WC_GRH)
         out->flags |= RING_WC_GRH;
     if (wc->wc_flags & IBV_WC_WITH_IMM) {
@@ -389,7 +395,7 @@ static inline size_t retire_plain_sends(WorkQueue *queue, const struct ibv_wc *w
             slot->state != SIGNALED || slot->memory || slot->ah)
             break;
         out[n] = (struct ring_completion){.wr_id = slot->wr_id,
-                                          .byte_len = wcs[n].byte_len,
+                                          .byte_len = slot->length,
                                           .qp_num = wcs[n].qp_num,
                                           .opcode = slot->opcode};
         slot->state = FREE;

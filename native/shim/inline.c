@@ -8,8 +8,26 @@ int shim_query_device_ex(struct ibv_context *context, struct ibv_device_attr_ex 
     return extended ? extended->query_device_ex(context, NULL, attr, sizeof *attr) : EOPNOTSUPP;
 }
 
+/* A lane's speed, or 0. `active_speed` ends at NDR, and older copies of verbs.h have no other. */
+uint32_t shim_lane_speed(struct ibv_context *context, uint8_t port)
+{
+    union {
+        struct ibv_port_attr ibv;
+        struct {
+            char older[offsetof(struct ibv_port_attr, port_cap_flags2) + sizeof(uint16_t)];
+            uint32_t active_speed_ex;
+        };
+    } attr;
+    memset(&attr, 0, sizeof attr);
+    struct verbs_context *extended = verbs_get_ctx_op(context, query_port);
+    return extended && !extended->query_port(context, port, &attr.ibv, sizeof attr)
+               ? attr.active_speed_ex
+               : 0;
+}
+
 struct ibv_cq *shim_create_timestamped_cq(struct ibv_context *context, uint32_t size,
-                                          struct ibv_comp_channel *channel, uint32_t vector)
+                                          struct ibv_comp_channel *channel, uint32_t vector,
+                                          int with_sender)
 {
     struct ibv_cq_init_attr_ex attr = {
         .cqe = size,
@@ -17,6 +35,8 @@ struct ibv_cq *shim_create_timestamped_cq(struct ibv_context *context, uint32_t 
         .comp_vector = vector,
         .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
     };
+    if (!with_sender)
+        attr.wc_flags &= ~(uint64_t)(IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL);
     return ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &attr));
 }
 

@@ -97,6 +97,7 @@ struct ibv_qp_init_attr {
     struct ibv_srq *srq;
     struct ibv_qp_cap cap;
     enum ibv_qp_type qp_type;
+    int sq_sig_all;
     ...;
 };
 
@@ -166,7 +167,8 @@ int ibv_dealloc_mw(struct ibv_mw *);
 
 /* inline.c */
 int shim_query_device_ex(struct ibv_context *, struct ibv_device_attr_ex *);
-struct ibv_cq *shim_create_timestamped_cq(struct ibv_context *, uint32_t, struct ibv_comp_channel *, uint32_t);
+uint32_t shim_lane_speed(struct ibv_context *, uint8_t);
+struct ibv_cq *shim_create_timestamped_cq(struct ibv_context *, uint32_t, struct ibv_comp_channel *, uint32_t, int);
 int shim_moderate_cq(struct ibv_cq *, uint16_t, uint16_t);
 struct shim_event { int type, port; uintptr_t subject; };
 struct shim_event shim_take_event(

@@ -141,6 +141,8 @@ def test_each_feature_works_or_is_not_supported_as_announced(rdma_device, rc):
     a, b = rc
     pd, cq, word = a.pd, rdma_device.create_cq(8), b.pd.alloc(8, Access.REMOTE_WRITE)
     uses = {
+        Feature.RC: lambda: pd.create_qp(QPType.RC, send_cq=cq, recv_cq=cq),
+        Feature.CQ_EVENTS: cq.arm,
         Feature.UC: lambda: pd.create_qp(QPType.UC, send_cq=cq, recv_cq=cq),
         Feature.UD: lambda: pd.create_qp(QPType.UD, send_cq=cq, recv_cq=cq),
         Feature.DIRECT_CONNECT: lambda: pd.create_qp(QPType.RC, send_cq=cq, recv_cq=cq).connect(

@@ -6,7 +6,7 @@ import errno
 from dataclasses import replace
 from typing import Any
 
-from ibpy._errors import InvalidArgument, StateError
+from ibpy._errors import InvalidArgument, NotSupported, StateError
 from ibpy.verbs._addressing.resolver import PathRequest
 from ibpy.verbs._devices.port import GidEntry, Port, PortInfo, can_reach
 from ibpy.verbs._endpoint import Endpoint
@@ -59,12 +59,24 @@ def with_overrides(path: Path, sl: int | None, traffic_class: int | None) -> Pat
 
 def path_back(port: Port, received: Completion, grh: bytes, pkey: int) -> Path:
     """The path to the sender of a datagram, from its completion and its first 40 bytes."""
-    source, hop_limit = Gid(bytes(16)), 0
-    if received.has_grh and port.query().link_layer == LinkLayer.ETHERNET and _holds_ipv4(grh):
-        source = Gid(bytes(10) + b"\xff\xff" + grh[32:36])
-    elif received.has_grh:
-        source, hop_limit = Gid(grh[8:24]), 0xFF
-    return Path(dgid=source, dlid=received.slid, sl=received.sl, pkey=pkey, hop_limit=hop_limit)
+    info = port.query()
+    ethernet = info.link_layer == LinkLayer.ETHERNET
+    if not (received.has_grh if ethernet else received.slid):
+        raise NotSupported(
+            errno.EOPNOTSUPP, f"{port} did not say who sent the datagram; send to its endpoint"
+        )
+    slid = info.lid | received._path_bits
+    path = Path(dgid=Gid(bytes(16)), dlid=received.slid, slid=slid, sl=received.sl, pkey=pkey)
+    if not received.has_grh:
+        return path
+    if ethernet and _holds_ipv4(grh):
+        sender, asked = (Gid(bytes(10) + b"\xff\xff" + ip) for ip in (grh[32:36], grh[36:40]))
+        path = replace(path, traffic_class=grh[21])
+    else:
+        sender, asked, word = Gid(grh[8:24]), Gid(grh[24:40]), int.from_bytes(grh[:4])
+        traffic_class, flow_label = word >> 20 & 0xFF, word & 0xFFFFF
+        path = replace(path, traffic_class=traffic_class, flow_label=flow_label, hop_limit=0xFF)
+    return replace(path, dgid=sender, sgid=None if asked.is_multicast else asked)
 
 
 def _holds_ipv4(grh: bytes) -> bool:

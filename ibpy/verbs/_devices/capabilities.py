@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _WINDOW_FLAGS = {1: 1 << 17, 2: 1 << 23 | 1 << 24}  # IBV_DEVICE_MEM_WINDOW, and its TYPE_2A | 2B
 _ODP, _IMPLICIT_ODP = 1, 2
+_MELLANOX, _MICROSOFT, _SIW = 0x02C9, 0x1414, 0x626D74
+_MLX5_PARTS = range(0x1011, 0x1100), range(0xA2D0, 0xA300)  # ConnectX, BlueField
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,18 +68,33 @@ class Capabilities:
             t for t, flag in _WINDOW_FLAGS.items() if basic.device_cap_flags & flag
         }
         infiniband_transport = device.transport != Transport.IWARP
+
+        # No attribute tells of these, and trying them is not safe.
+        self.is_mlx5 = basic.vendor_id == _MELLANOX and any(
+            basic.vendor_part_id in parts for parts in _MLX5_PARTS
+        )
+        self.reads_by_remote_write: bool = not infiniband_transport and basic.vendor_id != _SIW
+        self.signals_every_send = device.transport == Transport.UNSPECIFIED  # EFA
+        self.ignores_inline: bool = basic.vendor_id == _MICROSOFT
+
+        self.announces_last_wqe = True  # until it has failed to
         self._known: dict[Feature, bool] = {
             Feature.DIRECT_CONNECT: infiniband_transport,
             Feature.IMMEDIATE: infiniband_transport,
             Feature.ATOMICS: bool(basic.atomic_cap),
             Feature.SRQ: basic.max_srq > 0,
-            Feature.MULTICAST: basic.max_mcast_grp > 0,
-            Feature.MEMORY_WINDOWS: 2 in self.window_types,
             Feature.CQ_MODERATION: extended.cq_mod_caps.max_cq_count > 0,
             Feature.TIMESTAMPS: bool(extended.completion_timestamp_mask),
             Feature.ON_DEMAND_PAGING: bool(extended.odp_caps.general_caps & _ODP),
             Feature.IMPLICIT_ODP: bool(extended.odp_caps.general_caps & _IMPLICIT_ODP),
         }
+        if not basic.max_mcast_grp:  # irdma claims groups even on iWARP, which has no UD
+            self._known[Feature.MULTICAST] = False
+
+    @property
+    def copies_short_receives(self) -> bool:
+        """Whether a queue that is made now will have them copied by the CPU."""
+        return self.is_mlx5 and os.environ.get("MLX5_SCATTER_TO_CQE") != "0"
 
     def has(self, device: Device, feature: Feature) -> bool:
         if feature not in self._known:
@@ -91,8 +108,14 @@ class Capabilities:
 
 def _try_feature(device: Device, feature: Feature) -> None:
     with device.alloc_pd() as pd, device.create_cq(2) as cq:
-        if feature == Feature.CQ_RESIZE:
+        if feature == Feature.MULTICAST:
+            device.require(Feature.UD)
+        elif feature == Feature.MEMORY_WINDOWS:
+            pd.alloc_window()
+        elif feature == Feature.CQ_RESIZE:
             cq.resize(4)
+        elif feature == Feature.CQ_EVENTS:
+            cq.arm()
         elif feature == Feature.DMABUF:
             try:  # only a driver that has the verb gets as far as the descriptor
                 arguments = pd._native, 0, 4096, 0, -1, 0

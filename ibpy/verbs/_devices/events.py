@@ -65,6 +65,7 @@ class EventDispatcher:
     def __init__(self) -> None:
         self.device_failed = False
         self.overrun: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self.drained: set[int] = set()  # the keys of QPs that have had LAST_WQE_REACHED
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
         self._unclaimed: deque[_Unread] = deque(maxlen=MAX_UNREAD)
         self._lock = threading.RLock()
@@ -76,6 +77,8 @@ class EventDispatcher:
                 if (event_type := _TYPES.get(taken.type)) in _ABOUT_A_PORT:
                     self._dispatch(device, _Unread(_TYPES[taken.type], taken.port, None))
                 elif event_type is not None:
+                    if event_type == EventType.QP_LAST_WQE_REACHED:
+                        self.drained.add(taken.subject)
                     subject = device._children.get(taken.subject)
                     self._dispatch(device, _Unread(event_type, None, subject))
             if taken.type not in (-errno.EAGAIN, -errno.EINTR) and not self.device_failed:

@@ -20,13 +20,14 @@ from ibpy.verbs._identifiers import (
     same_partition,
 )
 from ibpy.verbs._path import MTU_BY_CODE
-from ibpy.verbs._shim import ffi
+from ibpy.verbs._shim import ffi, lib
 
 if TYPE_CHECKING:
     from ibpy.verbs._devices.device import Device
 
 _LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
-_LANE_GBPS = {1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100}
+_LANE_GBPS = {1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100, 256: 200}
+_NDR = 128  # also stands for all that is faster
 _GRH_REQUIRED = 1
 _USUAL_GID_COUNT = 32
 
@@ -78,14 +79,20 @@ class Port:
 
     def query(self) -> PortInfo:
         """Its state, addresses and MTU."""
-        port = self._attributes()
+        port, device = self._attributes(), self.device
+        if (speed := port.active_speed) == _NDR:
+            with device._hold():
+                speed = lib.shim_lane_speed(device._native, self.number) or speed
+        # Old kernels name no link layer for InfiniBand. Nor does EFA, which has GIDs and no LIDs.
+        efa = device.transport == Transport.UNSPECIFIED
+        unnamed = LinkLayer.ETHERNET if efa else LinkLayer.INFINIBAND
         return PortInfo(
             state=PortState(port.state),
-            link_layer=LinkLayer(port.link_layer or LinkLayer.INFINIBAND),
+            link_layer=LinkLayer(port.link_layer or unnamed),
             active_mtu=MTU_BY_CODE.get(port.active_mtu, 256),
             max_mtu=MTU_BY_CODE.get(port.max_mtu, 256),
             max_message=port.max_msg_sz,
-            rate_gbps=_LANES.get(port.active_width, 0) * _LANE_GBPS.get(port.active_speed, 0),
+            rate_gbps=_LANES.get(port.active_width, 0) * _LANE_GBPS.get(speed, 0),
             lid=port.lid,
             lmc=port.lmc,
             sm_lid=port.sm_lid,

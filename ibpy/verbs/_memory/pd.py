@@ -67,10 +67,20 @@ class ProtectionDomain(Resource):
         return region.register_address(self, address, length, access)
 
     def register_dmabuf(
-        self, fd: int, length: int, access: Access = Access.LOCAL_WRITE, *, offset: int = 0
+        self,
+        fd: int,
+        length: int,
+        access: Access = Access.LOCAL_WRITE,
+        *,
+        offset: int = 0,
+        iova: int | None = None,
     ) -> MemoryRegion:
-        """Registers part of a dma-buf, such as GPU memory. The region has no `view`."""
-        return region.register_dmabuf(self, fd, length, offset, access)
+        """Registers part of a dma-buf, such as GPU memory. The region has no `view`.
+
+        `iova` is the address by which requests and peers name its first byte, such as the GPU's
+        pointer. By default that is `offset`.
+        """
+        return region.register_dmabuf(self, fd, length, offset, access, iova)
 
     def alloc_window(self, type: Literal[1, 2] = 2) -> MemoryWindow:
         """Makes a memory window, for `QueuePair.post_bind`."""
@@ -95,7 +105,7 @@ class ProtectionDomain(Resource):
         """Makes a queue pair that takes receives at once. A UD one can send at once too.
 
         Its queues hold exactly what is asked for, on every device. By default a request has up
-        to 2 pieces, and up to 64 bytes go inline if the device allows that.
+        to 2 pieces, and up to 64 bytes go inline; `max_inline_data` says what the device allows.
 
         Raises:
             InvalidArgument: a size is beyond the device's limit.

@@ -32,6 +32,11 @@ class _Source(NamedTuple):
     length: int
     buffer: memoryview | None = None
     dmabuf: int | None = None
+    iova: int | None = None
+
+
+class _ReadSink(Resource):
+    """Owns the registration of `MemoryRegion._read_sink_key`. It is never opened."""
 
 
 class MemoryRegion(Resource, _ring.Region):
@@ -45,15 +50,21 @@ class MemoryRegion(Resource, _ring.Region):
     access: Access
     rkey: int
 
+    _sink: _ReadSink | None = None
+
     def __init__(self, pd: ProtectionDomain, access: Access, source: _Source) -> None:
         self.pd, self.access = pd, access
         # Peers count from 0 in a zero-based region, and so does the local device.
-        iova = 0 if access & Access.ZERO_BASED else source.address
+        iova = source.address if source.iova is None else source.iova
+        iova = 0 if access & Access.ZERO_BASED else iova
+        self._source = source._replace(buffer=None)
         with self._creating(pd):
-            native = self._register(source, iova)
+            native = self._register(self, access, iova)
             self._buffer, self._length, self.rkey = source.buffer, source.length, native.rkey
-            mapped = source.buffer is not None and iova == source.address
-            self._describe(iova, source.length, native.lkey, Access.LOCAL_WRITE in access, mapped)
+            displaced = source.dmabuf is not None or iova != source.address
+            mapped = source.buffer is not None and not displaced
+            writable = Access.LOCAL_WRITE in access
+            self._describe(iova, source.length, native.lkey, writable, mapped, displaced)
             self._adopt(f"region {native.lkey:#x} ({format_size(source.length)})", pd)
 
     @property
@@ -74,14 +85,29 @@ class MemoryRegion(Resource, _ring.Region):
     def _remote(self) -> RemoteRegion:
         return RemoteRegion(self.address, self._length, self.rkey)
 
-    def _register(self, source: _Source, iova: int) -> Any:
-        pd, library, length = self.pd, self.pd.device._library, source.length
+    def _read_sink_key(self) -> int:
+        """The key for a read on iWARP hardware, where the peer writes its answer.
+
+        It is a second registration, so that the key that peers are given gains no right.
+        """
+        if self.access & Access.REMOTE_WRITE:
+            return self.lkey
+        with self._hold(), self.pd.device._lock:
+            if not self._sink:
+                self._sink = _ReadSink()
+            if not self._sink._native:
+                self._register(self._sink, self.access | Access.REMOTE_WRITE, self.address)
+            return int(self._sink._native.lkey)
+
+    def _register(self, owner: object, access: Access, iova: int) -> Any:
+        pd, library, source = self.pd, self.pd.device._library, self._source
+        length = source.length
         if source.dmabuf is not None:
-            arguments = source.address, length, iova, source.dmabuf, self.access
-            return make(self, library, "ibv_reg_dmabuf_mr", pd, pd._native, *arguments)
+            arguments = source.address, length, iova, source.dmabuf, access
+            return make(owner, library, "ibv_reg_dmabuf_mr", pd, pd._native, *arguments)
         start = ffi.cast("void *", source.address)
         return make(
-            self,
+            owner,
             library,
             "ibv_reg_mr_iova2",
             pd,
@@ -89,11 +115,13 @@ class MemoryRegion(Resource, _ring.Region):
             start,
             length,
             iova,
-            self.access,
+            access,
             pins=length,
         )
 
     def _free(self) -> None:
+        if self._sink:
+            self._sink._destroy_native(self.pd.device._library, "ibv_dereg_mr")
         self._destroy_native(self.pd.device._library, "ibv_dereg_mr")
         self._buffer = None
 
@@ -158,9 +186,18 @@ def register_address(
 
 
 def register_dmabuf(
-    pd: ProtectionDomain, fd: int, length: int, offset: int, access: Access
+    pd: ProtectionDomain, fd: int, length: int, offset: int, access: Access, iova: int | None
 ) -> MemoryRegion:
     pd.device.require(Feature.DMABUF)
     fd, offset = in_range("fd", fd, 0, 2**31 - 1), in_range("offset", offset, 0, 2**63 - 1)
-    source = _Source(offset, _checked_length(pd, length), dmabuf=fd)
+    length = _checked_length(pd, length)
+    if iova is not None:
+        iova = in_range("iova", iova, 0, _WHOLE_ADDRESS_SPACE - length)
+        if (iova - offset) % mmap.PAGESIZE:
+            raise InvalidArgument(
+                f"iova {iova:#x} and offset {offset:#x} must be at the same place in a page"
+            )
+        if iova and access & Access.ZERO_BASED:
+            raise InvalidArgument("a ZERO_BASED region starts at 0; leave iova= out")
+    source = _Source(offset, length, dmabuf=fd, iova=iova)
     return MemoryRegion(pd, _rights(pd, access), source)

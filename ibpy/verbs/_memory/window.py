@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from typing import TYPE_CHECKING, Literal
 
-from ibpy._errors import ClosedError, InvalidArgument, ProtectionError, StateError
+from ibpy._errors import ClosedError, InvalidArgument, NotSupported, ProtectionError, StateError
 from ibpy._text import in_range
 from ibpy.verbs._enums import Access, Feature
 from ibpy.verbs._failures import make
@@ -36,13 +36,17 @@ class MemoryWindow(Resource):
 
     def __init__(self, pd: ProtectionDomain, type: Literal[1, 2]) -> None:
         device = pd.device
-        device.require(Feature.MEMORY_WINDOWS)
+        if 2 not in device._capabilities.window_types:
+            raise device._lacks(Feature.MEMORY_WINDOWS.value)
         if in_range("type", type, 1, 2) not in device._capabilities.window_types:
             raise device._lacks(f"memory windows of type {type}")
         self.pd, self.type = pd, type
         self._bound_through: QueuePair | None = None
         with self._creating(pd):
-            native = make(self, lib, "ibv_alloc_mw", pd, pd._native, type)
+            try:
+                native = make(self, lib, "ibv_alloc_mw", pd, pd._native, type)
+            except NotSupported:  # bnxt_re claims windows that its provider does not have
+                raise device._lacks(Feature.MEMORY_WINDOWS.value) from None
             self.rkey = native.rkey
             self._adopt(f"window {native.rkey:#x}", pd)
 

@@ -6,6 +6,8 @@ import errno
 import itertools
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _ENTRY_SIZE = 64
 _SPINS_PER_EVENT_CHECK = 64
+_POLL_INTERVAL = 0.0005  # of a wait on a device that has no completion events
 _numbers = itertools.count(1)
 
 
@@ -34,6 +37,8 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
 
     device: Device
     channel: CompletionChannel
+
+    _has_events = True
 
     def __init__(
         self,
@@ -59,7 +64,7 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         self._resizing = threading.Lock()
         try:
             with self._creating(device, self.channel):
-                self._set_size(size, timestamps)
+                self._set_size(size)
                 self._make(size, vector)
                 self._adopt(f"CQ {next(_numbers)} on {device}")
         except BaseException:
@@ -81,7 +86,10 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         if taken is None and spin:
             taken = self._spin_until(n, check, deadline)
         elif taken is None:
-            taken = self._waiters.wait(partial(self._attempt, n, check), deadline)
+            for until in self._sleeps(deadline):
+                taken = self._waiters.wait(partial(self._attempt, n, check), until)
+                if taken is not None:
+                    break
         return self._outcome(taken, n, timeout, check)
 
     async def wait_async(
@@ -92,7 +100,10 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         await checkpoint()
         taken = self._take_now(n, check)
         if taken is None:
-            taken = await self._waiters.wait_async(partial(self._attempt, n, check), deadline)
+            for until in self._sleeps(deadline):
+                taken = await self._waiters.wait_async(partial(self._attempt, n, check), until)
+                if taken is not None:
+                    break
         return self._outcome(taken, n, timeout, check)
 
     def resize(self, size: int) -> None:
@@ -100,15 +111,15 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         size = self.device._within_limit("size", size, 1, self.device.limits.max_cqe)
         with self._hold(), self._resizing:
             old_size = self.size
-            self._set_size(min(size, old_size), self._timestamps)  # posts go on meanwhile
+            self._set_size(min(size, old_size))  # posts go on meanwhile
             try:
                 call(self.device._library, "ibv_resize_cq", self, self._native, size)
             except VerbsError as error:
-                self._set_size(old_size, self._timestamps)
+                self._set_size(old_size)
                 if isinstance(error, NotSupported):
                     raise self.device._lacks(Feature.CQ_RESIZE.value) from None
                 raise
-            self._set_size(size, self._timestamps)
+            self._set_size(size)
 
     def moderate(self, count: int, microseconds: int) -> None:
         """Holds an event back until `count` completions have arrived or that time has passed."""
@@ -120,12 +131,32 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
 
     def _make(self, size: int, vector: int) -> None:
         device, context, pins = self.device, self.device._native, size * _ENTRY_SIZE
-        events = self.channel._native, vector
+        channel, hides_sender = self.channel._native, False
         if self._timestamps:
-            make(self, lib, "shim_create_timestamped_cq", device, context, size, *events, pins=pins)
+            create = partial(make, self, lib, "shim_create_timestamped_cq", device, pins=pins)
+            with suppress(NotSupported):
+                create(context, size, channel, vector, True)
+            if hides_sender := not self._native:  # mlx4 puts the time where the SLID and SL go
+                create(context, size, channel, vector, False)
         else:
-            arguments = context, size, ffi.NULL, *events
-            make(self, device._library, "ibv_create_cq", device, *arguments, pins=pins)
+            create = partial(make, self, device._library, "ibv_create_cq", device, pins=pins)
+            try:
+                create(context, size, ffi.NULL, channel, vector)
+            except NotSupported:
+                if not self._owns_channel:
+                    raise device._lacks(Feature.CQ_EVENTS.value) from None
+                create(context, size, ffi.NULL, ffi.NULL, vector)
+                self._has_events = False
+        self._describe(self._timestamps, hides_sender, self._has_events)
+
+    def _refuse_arming(self) -> None:
+        raise self.device._lacks(Feature.CQ_EVENTS.value)
+
+    def _sleeps(self, deadline: float) -> Iterator[float]:
+        """When each sleep of a wait must end."""
+        while not self._has_events and (soon := time.monotonic() + _POLL_INTERVAL) < deadline:
+            yield soon
+        yield deadline
 
     def _take_now(self, n: int, check: bool) -> list[Completion] | None:
         if type(n) is not int or not 0 <= n <= self.size:
@@ -135,7 +166,8 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
     def _attempt(self, n: int, check: bool) -> list[Completion] | None:
         """Arming promises an event only for later completions, so a look always follows it."""
         if (taken := self._take_all(n, check)) is None:
-            self.arm()
+            if self._has_events:
+                self.arm()
             if (taken := self._take_all(n, check)) is None:
                 self._require_working()
         return taken

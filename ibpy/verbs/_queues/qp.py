@@ -5,11 +5,19 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ibpy._errors import ClosedError, InvalidArgument, ProtectionError, StateError, VerbsError
+from ibpy._errors import (
+    ClosedError,
+    InvalidArgument,
+    NotSupported,
+    ProtectionError,
+    StateError,
+    VerbsError,
+)
 from ibpy._text import in_range, quoted
 from ibpy.verbs import _ring
 from ibpy.verbs._addressing.ah import AddressHandle
@@ -28,7 +36,13 @@ from ibpy.verbs._queues import qp_attributes, qp_connect
 from ibpy.verbs._queues.batches import receive_batch, send_batch
 from ibpy.verbs._queues.cq import CompletionQueue
 from ibpy.verbs._queues.qp_attributes import Changes, QPAttributes
-from ibpy.verbs._queues.qp_shape import Shape, make_qp, postable_opcodes, why_not_postable
+from ibpy.verbs._queues.qp_shape import (
+    Shape,
+    describe_receives,
+    make_qp,
+    postable_opcodes,
+    why_not_postable,
+)
 from ibpy.verbs._queues.srq import SharedReceiveQueue
 from ibpy.verbs._queues.transitions import transition_error
 from ibpy.verbs._remote import RemoteRegion
@@ -43,6 +57,7 @@ if TYPE_CHECKING:
 
 # In SQD a send waits; in SQE and ERR it is flushed, which tells the caller more than a refusal.
 _TAKES_SENDS = {QPState.RTS, QPState.SQD, QPState.SQE, QPState.ERR}
+_DRAIN_PATIENCE, _DRAIN_INTERVAL = 0.25, 0.0005
 
 
 @_ring.own_hot_methods
@@ -90,6 +105,7 @@ class QueuePair(Resource, _ring.QueuePair):
             None if gid_index is None else self._port.select_gid(index=gid_index).index
         )
         self._psn = _random_psn()
+        self._last_state = QPState.RESET  # for a device that cannot be asked
         self._lock = threading.RLock()
         self._groups: set[tuple[Gid, int]] = set()
         self._destinations = Destinations()
@@ -97,17 +113,26 @@ class QueuePair(Resource, _ring.QueuePair):
             native = make_qp(self, shape)
             self.qp_num = native.qp_num
             self._adopt(f"{self.type} QP {self.qp_num:#x} on {device}", pd)
+            datagrams = self.type == QPType.UD
             self._make_queues(
                 send_cq, recv_cq, srq, self.max_send_wr, self.max_recv_wr, self.max_send_sge,
                 device.limits.max_sge_rd or self.max_send_sge, self.max_recv_sge,
-                self.max_inline_data, postable_opcodes(device, self.type), self.type == QPType.UD,
+                self.max_inline_data, postable_opcodes(device, self.type), datagrams,
+                device._capabilities.reads_by_remote_write,
             )  # fmt: skip
+            describe_receives(self, device, datagrams=datagrams, messages=not datagrams)
             qp_connect.bring_up(self)
 
     @property
     def state(self) -> QPState:
         """Its state now. A failed request moves it to ERR, or SQE, by itself."""
-        return QPState(self._query().qp_state)
+        try:
+            return QPState(self._query(qp_attributes.STATE).qp_state)
+        except NotSupported:  # mana cannot be asked, but a failure leaves a completion or an event
+            with self._hold():
+                self._rescue_completions()
+            self.pd.device._read_events()
+            return self._last_state
 
     @property
     def endpoint(self) -> Endpoint:
@@ -199,7 +224,7 @@ class QueuePair(Resource, _ring.QueuePair):
             self._psn = changes.get("sq_psn", self._psn)
 
     def query(self) -> QPAttributes:
-        """Its attributes, as the device has them."""
+        """Its attributes, as the device has them. mana raises NotSupported."""
         return qp_attributes.decode(self._query())
 
     def reset(self) -> None:
@@ -295,7 +320,11 @@ class QueuePair(Resource, _ring.QueuePair):
             return self._destinations.resolve(self, to, timeout)
 
     def sender_of(self, received: Completion, piece: Piece | MemoryRegion) -> Destination:
-        """Where to answer a datagram that arrived in `piece`. Keep it for further answers."""
+        """Where to answer a datagram that arrived in `piece`. Keep it for further answers.
+
+        Raises:
+            NotSupported: on EFA, and on mlx4's CQs with timestamps, which do not name the sender.
+        """
         expect("received", received, Completion)
         if self.type != QPType.UD or not (received.is_recv and received.ok):
             raise InvalidArgument(f"only a successful UD receive has a sender, not {received!r}")
@@ -318,12 +347,12 @@ class QueuePair(Resource, _ring.QueuePair):
     def _partition(self) -> int:
         """The P_Key that it has now. Only a connected type takes another when it connects."""
         if self.type == QPType.UD:
-            return self._port._pkey_at(self._query().pkey_index)
+            return self._port._pkey_at(self._query(qp_attributes.PKEY_INDEX).pkey_index)
         return self._pkey or self._port._pkey_at(0)
 
-    def _query(self) -> Any:
+    def _query(self, *mask: int) -> Any:
         with self._hold():
-            return qp_attributes.query(self._library, self._native, self)
+            return qp_attributes.query(self._library, self._native, self, *mask)
 
     def _modify_raw(self, attributes: Any, mask: int) -> None:
         """`ibv_modify_qp`, and what the ring must know of it."""
@@ -337,6 +366,7 @@ class QueuePair(Resource, _ring.QueuePair):
             if resetting:
                 self._rescue_completions()
                 self._discard_requests()
+                self._last_state = QPState.RESET
                 self._destinations.clear()
                 self.path = None
                 for window in self._living_children():  # its bind may have been dropped
@@ -352,7 +382,7 @@ class QueuePair(Resource, _ring.QueuePair):
 
     def _note_state(self, state: QPState) -> int:
         """Tells the ring what can be posted, and returns the longest message."""
-        longest = 0
+        longest, self._last_state = 0, state
         if state in _TAKES_SENDS:
             info = self._port.query()
             longest = info.active_mtu if self.type == QPType.UD else info.max_message or 2**31
@@ -362,8 +392,24 @@ class QueuePair(Resource, _ring.QueuePair):
     def _stop_receiving(self) -> None:
         """Some devices purge a QP's completions as it ends, and with them an SRQ's receives."""
         if self.srq is not None:
-            self._library.ibv_modify_qp(self._native, *qp_attributes.to_error())
+            failed = self._library.ibv_modify_qp(self._native, *qp_attributes.to_error())
+            if not (failed or self.srq.closed):
+                self._await_last_receive()
+            self.pd.device._events.drained.discard(self._key)
         self._rescue_completions()
+
+    def _await_last_receive(self) -> None:
+        """Until LAST_WQE_REACHED, the device may hold a receive that it took from the SRQ."""
+        device = self.pd.device
+        patience = _DRAIN_PATIENCE if device._capabilities.announces_last_wqe else 0
+        deadline = time.monotonic() + patience
+        while True:
+            late = time.monotonic() >= deadline
+            device._read_events()
+            if (drained := self._key in device._events.drained) or late or device.closed:
+                device._capabilities.announces_last_wqe = drained
+                return
+            time.sleep(_DRAIN_INTERVAL)
 
     def _multicast(self, verb: str, group: Gid, mlid: int) -> None:
         gid = ffi.new("union ibv_gid *", {"raw": bytes(group)})
@@ -402,6 +448,8 @@ class QueuePair(Resource, _ring.QueuePair):
         return AddressHandle(self.pd, path, self._gid_index).to(peer.qp_num, peer.qkey)
 
     def _report_failure(self, code: Status | EventType, description: str) -> None:
+        if self._last_state != QPState.RESET:
+            self._last_state = QPState.ERR
         if observer := qp_observers.get((self.pd.device._key, self.qp_num)):
             observer.qp_failed(code, description)
 
@@ -448,13 +496,18 @@ class QueuePair(Resource, _ring.QueuePair):
         """Completes a post to a failed QP: rxe sits on such a receive, and siw on anything."""
         with suppress(ClosedError), self._hold(), self._lock:
             if self.pd.device.transport == Transport.IWARP:
-                self._flush_in_software()
-                for cq in self.send_cq, self.recv_cq:
-                    cq.channel._deliver(cq)  # in place of the event that the device would raise
+                self._flush_refused(_count)
             elif (state := self.state) == QPState.ERR:
                 self._modify_raw(*qp_attributes.to_error())
             else:
                 self._note_state(state)
+
+    def _flush_refused(self, _count: int) -> None:
+        """Completes what the device will not. mana and EFA refuse a post to a failed QP."""
+        with suppress(ClosedError), self._hold(), self._lock:
+            self._flush_in_software()
+            for cq in self.send_cq, self.recv_cq:
+                cq.channel._deliver(cq)  # in place of the event that the device would raise
 
     def _refuse_opcode(self, opcode: int) -> None:
         raise why_not_postable(self, opcode)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from ibpy._errors import NotSupported
 from ibpy._text import in_range
 from ibpy.verbs._addressing.routing import fill_address
 from ibpy.verbs._devices.port import Port
@@ -16,7 +17,7 @@ from ibpy.verbs._path import MTU_BY_CODE, Path, mtu_code
 from ibpy.verbs._resource import expect
 from ibpy.verbs._shim import ffi
 
-STATE = 1 << 0
+STATE, PKEY_INDEX = 1 << 0, 1 << 4
 # For each attribute, its bit in `enum ibv_qp_attr_mask` and its largest value.
 _FIELDS = {
     "cur_qp_state": (1 << 1, QPState.ERR),
@@ -43,7 +44,8 @@ _FIELDS = {
     "dest_qp_num": (1 << 20, 2**24 - 1),
     "rate_limit": (1 << 25, 2**32 - 1),
 }
-_QUERY_MASK = (1 << 21) - 1
+_EVERYTHING = (1 << 21) - 1
+_OF_ANY_QP = STATE | sum(_FIELDS[name][0] for name in ("pkey_index", "port_num", "qkey", "sq_psn"))
 
 
 class Changes(TypedDict, total=False):
@@ -142,10 +144,15 @@ def to_error() -> tuple[Any, int]:
     return ffi.new("struct ibv_qp_attr *", {"qp_state": QPState.ERR}), STATE
 
 
-def query(library: Any, qp: Any, subject: object) -> Any:
+def query(library: Any, qp: Any, subject: object, mask: int = _EVERYTHING) -> Any:
     """Returns the `struct ibv_qp_attr` of the `struct ibv_qp`."""
     native, unused = ffi.new("struct ibv_qp_attr *"), ffi.new("struct ibv_qp_init_attr *")
-    call(library, "ibv_query_qp", subject, qp, native, _QUERY_MASK, unused)
+    try:
+        call(library, "ibv_query_qp", subject, qp, native, mask, unused)
+    except NotSupported:
+        if mask != _EVERYTHING:
+            raise
+        return query(library, qp, subject, _OF_ANY_QP)  # EFA refuses to be asked for more
     return native
 
 

@@ -11,7 +11,7 @@ from ibpy.verbs import _ring
 from ibpy.verbs._enums import Feature
 from ibpy.verbs._failures import call, make
 from ibpy.verbs._queues.batches import receive_batch
-from ibpy.verbs._queues.qp_shape import REQUEST_SIZE
+from ibpy.verbs._queues.qp_shape import REQUEST_SIZE, describe_receives
 from ibpy.verbs._resource import Resource
 from ibpy.verbs._shim import ffi
 
@@ -43,6 +43,7 @@ class SharedReceiveQueue(Resource, _ring.Receiver):
             make(self, device._library, "ibv_create_srq", pd, pd._native, wanted, pins=pins)
             self._adopt(f"SRQ {next(_numbers)} on {device}", pd)
             self._make_shared_queue(self.max_wr, max_sge)
+            describe_receives(self, device, datagrams=True, messages=True)
 
     @property
     def limit(self) -> int:

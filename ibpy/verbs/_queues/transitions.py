@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ibpy._errors import TransitionError
+from ibpy._errors import NotSupported, TransitionError
 from ibpy.verbs._addressing.ah import UNREACHABLE, UNREACHABLE_HINT
 from ibpy.verbs._enums import PortState, QPState, QPType
 from ibpy.verbs._queues.qp_attributes import STATE, decode, names_in
@@ -52,6 +53,10 @@ _FOREIGN = {
 }
 
 
+class UnsupportedTransition(TransitionError, NotSupported):
+    """The step is legal, but this device does not have it."""
+
+
 def transition_error(qp: QueuePair, attributes: Any, mask: int, code: int) -> TransitionError:
     before = qp.state
     after = QPState(attributes.qp_state) if mask & STATE else before
@@ -65,9 +70,10 @@ def transition_error(qp: QueuePair, attributes: Any, mask: int, code: int) -> Tr
         f"MTU {wanted.path_mtu or (qp.path.mtu if qp.path else info.active_mtu)}",
     ]
     if "path" in given or (qp.path and qp.type != QPType.UD):
-        peer = wanted if "path" in given else qp.query()
-        lid = f" (LID {peer.dlid})" if peer.dlid else ""
-        facts.append(f"peer QP {peer.dest_qp_num:#x} at {peer.dgid}{lid}")
+        with suppress(NotSupported):
+            peer = wanted if "path" in given else qp.query()
+            lid = f" (LID {peer.dlid})" if peer.dlid else ""
+            facts.append(f"peer QP {peer.dest_qp_num:#x} at {peer.dgid}{lid}")
 
     limits = qp.pd.device.limits
     cause = _broken_rule(qp.type, before, after, given)
@@ -88,9 +94,8 @@ def transition_error(qp: QueuePair, attributes: Any, mask: int, code: int) -> Tr
         (True, f"the device said: {os.strerror(code)}"),
     ]
     cause = cause or next(reason for applies, reason in suspects if applies)
-    return TransitionError(
-        code, f"{qp} cannot go from {before} to {after} ({', '.join(facts)}): {cause}"
-    )
+    kind = UnsupportedTransition if code == errno.EOPNOTSUPP else TransitionError
+    return kind(code, f"{qp} cannot go from {before} to {after} ({', '.join(facts)}): {cause}")
 
 
 def _broken_rule(qp_type: QPType, before: QPState, after: QPState, given: set[str]) -> str | None:
