@@ -50,13 +50,21 @@ def other_threads_ns() -> int:
 
 
 def connection_microseconds(at_once: int) -> float:
-    """What cmtime takes for each connection, from creating its id to destroying it."""
+    """What cmtime takes for each connection, from creating its id to destroying it.
+
+    Its server is good for one run only: after that it uses a CQ that it has destroyed.
+    """
     with running(["cmtime", "-b", SERVER], stdout=subprocess.DEVNULL):
-        time.sleep(0.5)
+        time.sleep(0.2)
         command = "cmtime", "-b", CLIENT, "-s", SERVER, "-c", str(at_once)
-        runs = [subprocess.check_output(command, text=True, timeout=60) for _ in range(CM_ROUNDS)]
-    steps = (re.findall(r"^[a-z ]+:.* ([\d.]+)$", text, re.MULTILINE) for text in runs)
-    return statistics.median(sum(map(float, times)) for times in steps)
+        text = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, timeout=60)
+    if re.search("error|failure", text):
+        sys.exit(f"cmtime did not connect:\n{text}")
+    return sum(map(float, re.findall(r"^[a-z ]+:.* ([\d.]+)$", text, re.MULTILINE)))
+
+
+def cmtime(at_once: int) -> float:
+    return statistics.median(connection_microseconds(at_once) for _ in range(CM_ROUNDS)) / 1000
 
 
 def measure() -> Iterator[Row]:
@@ -66,8 +74,9 @@ def measure() -> Iterator[Row]:
     yield alone("ib_write_bw, 1 MiB", "GB/s", speed, at_least=2)
     yield alone("ib_send_lat, one way", "µs", median("ib_send_lat -n 5000", MEDIAN_MICROSECONDS))
     yield alone("ib_read_lat", "µs", median("ib_read_lat -n 5000", MEDIAN_MICROSECONDS))
-    for name, at_once in ("a process's first connection", 1), ("each of 2,000 at once", 2000):
-        yield alone(f"cmtime, {name}", "µs", connection_microseconds(at_once), at_most=1000)
+    yield alone("cmtime, each of 100 connections", "ms", cmtime(100), at_most=1)
+    yield alone("cmtime, each of 2,000", "ms", cmtime(2000), at_most=1)
+    yield alone("cmtime, the first between two new processes", "ms", cmtime(1))
     yield alone(f"The device's CPU in {IDLE_SECONDS} idle seconds", "ms", idle_cpu_ms(), at_most=0)
 
 

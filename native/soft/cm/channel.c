@@ -179,7 +179,8 @@ void channel_closed(ino_t inode)
 
 struct reader {
     struct cm_channel *channel;
-    char byte; /* Not 0 once it is read. */
+    char byte;     /* Not 0 once it is read. */
+    bool returned; /* Not cancelled, so it goes on to fetch the event. */
 };
 
 static void stop_reading(void *argument)
@@ -190,7 +191,8 @@ static void stop_reading(void *argument)
     reader->channel->readers--;
     if (reader->byte)
         reader->channel->signalled = false;
-    events_signal(reader->channel);
+    if (!reader->returned)
+        events_signal(reader->channel);
     node_unlock(node);
     channel_put(reader->channel);
 }
@@ -199,12 +201,13 @@ static void stop_reading(void *argument)
  * and gives up its reference. This is the one place where its thread can be cancelled. */
 int channel_wait(struct cm_channel *channel, int fd, int cancel_state)
 {
-    struct reader reader = {channel, 0};
+    struct reader reader = {.channel = channel};
     int error;
     pthread_cleanup_push(stop_reading, &reader);
     pthread_setcancelstate(cancel_state, NULL);
     ssize_t count = read(fd, &reader.byte, 1);
     error = count < 0 ? errno : count ? 0 : EIO;
+    reader.returned = true;
     pthread_cleanup_pop(true);
     return error;
 }

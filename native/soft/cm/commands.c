@@ -282,6 +282,7 @@ static int run_locked(struct call *call, const struct command *command, int fd)
     int error = command->id_offset ? find_id(call, command) : 0;
     if (!error)
         error = command->run(call);
+    events_signal(call->channel);
     events_unsignal(call->channel, fd);
     return error;
 }
