@@ -207,3 +207,11 @@ def test_defaults_from_the_environment_are_shown(doctor, monkeypatch):
     _, findings = doctor("--device", "soft0")
     assert findings["IBPY_SL"]["detail"].startswith("3,")
     assert "IBPY_PKEY" not in findings
+
+
+@pytest.mark.parametrize(("like", "detail"), [("efa", "a datagram"), ("mlx5-roce", "read back")])
+def test_a_sound_adapter_gets_no_warning_even_without_rc(doctor, like, detail):
+    with SoftFabric.create(like=like) as fabric, fabric.activated():
+        _, findings = doctor("--device", "soft0")
+    assert {f["level"] for check, f in findings.items() if check.startswith("soft0")} == {"ok"}
+    assert detail in findings["soft0 loopback"]["detail"]

@@ -16,17 +16,20 @@ from ibpy.verbs import (
     Access,
     Device,
     Error,
+    Feature,
     GidEntry,
     GidType,
     LinkLayer,
     Port,
     PortState,
+    QPType,
     Transport,
 )
 from ibpy.verbs._internal import interface_of, is_embedded
 
 _TRANSFER_SIZE = 16384
 _TRANSFER_TIMEOUT = 10
+_DATAGRAM_SIZE, _GRH_SIZE = 256, 40
 
 
 def examine(name: str) -> Iterator[Finding]:
@@ -38,7 +41,7 @@ def examine(name: str) -> Iterator[Finding]:
             check = f"{name} port"
             info = port.query()
             infiniband = info.link_layer is LinkLayer.INFINIBAND
-            roce = not infiniband and device.transport is not Transport.IWARP
+            roce = not infiniband and device.transport is Transport.IB
             if infiniband and info.state in (PortState.INIT, PortState.ARMED):
                 cause = f"{port} has a link but stays {info.state}: no subnet manager has set it up"
                 yield Finding(f"{name} subnet manager", "problem", cause, site.START_A_MANAGER)
@@ -59,7 +62,7 @@ def examine(name: str) -> Iterator[Finding]:
                 check = f"{name} ToS"
                 yield site.type_of_service(check, port)
             check = f"{name} loopback"
-            yield _transfer(check, device)
+            yield (_transfer if device.supports(Feature.RC) else _datagram)(check, device)
     except Error as error:
         yield from_error(check, "problem", error, "see what `dmesg` says about its driver")
 
@@ -112,3 +115,15 @@ def _transfer(check: str, device: Device) -> Finding:
         if copy.view != data:
             return Finding(check, "problem", "the data came back changed", "update its driver")
     return Finding(check, "ok", f"{format_size(len(data))} sent and read back intact")
+
+
+def _datagram(check: str, device: Device) -> Finding:
+    data = os.urandom(_DATAGRAM_SIZE)
+    with connected(own_queues(device, 4), own_queues(device, 4), QPType.UD) as (a, b):
+        inbox = b.pd.alloc(_GRH_SIZE + len(data))
+        b.post_recv(inbox)
+        a.post_send(data)
+        b.recv_cq.wait(1, _TRANSFER_TIMEOUT)
+        if inbox.view[_GRH_SIZE:] != data:
+            return Finding(check, "problem", "the data arrived changed", "update its driver")
+    return Finding(check, "ok", f"a datagram of {len(data)} bytes arrived intact")

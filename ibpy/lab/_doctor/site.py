@@ -46,6 +46,8 @@ def subnet_manager(check: str, port: Port) -> Finding:
 
 def type_of_service(check: str, port: Port) -> Finding:
     """Switches choose RoCE's lossless class by this byte, and a wrong one raises no error."""
+    if is_embedded(port.device.name):
+        return Finding(check, "ok", "the embedded device has no lossless class")
     folder = _CONFIGFS / port.device.name
     file = folder / f"ports/{port.number}/default_roce_tos"
     try:  # The folder exists only while someone has made it. The value outlasts it.
@@ -54,8 +56,6 @@ def type_of_service(check: str, port: Port) -> Finding:
         try:
             tos, source = run_blocking(_tos_of_a_route(port)), "rdma_cm's route"
         except Error as error:
-            if is_embedded(port.device.name):
-                return Finding(check, "ok", "the embedded device has no lossless class")
             cause = str(getattr(error, "strerror", None) or error).partition("; ")[0]
             return Finding(
                 check,
@@ -82,12 +82,12 @@ async def _tos_of_a_route(port: Port) -> int:
 
 
 def mtus(names: list[str]) -> Iterator[Finding]:
-    """Compares the active ports of each link layer. iWARP leaves the matter to TCP."""
+    """Compares the active ports of InfiniBand, and those of RoCE."""
     ports: dict[LinkLayer, dict[str, int]] = defaultdict(dict)
     interfaces = {}
     for name in names:
         with suppress(Error), ibpy.open(name) as device:  # its own checks have said why not
-            if device.transport is not Transport.IWARP:
+            if device.transport is Transport.IB:
                 info = device.port.require_active()
                 interfaces[name] = interface_of(device.port.select_gid())
                 ports[info.link_layer][name] = info.active_mtu
