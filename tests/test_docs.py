@@ -52,8 +52,9 @@ def test_the_strategy_example_takes_no_events(rdma_device, capsys):
     assert "interrupts=0" in capsys.readouterr().out
 
 
-def test_the_embedded_devices_examples_run():
-    page = ROOT / "docs/soft-device.md"
+@pytest.mark.parametrize("name", ["soft-device.md", "adapters.md"])
+def test_the_embedded_devices_examples_run(name):
+    page = ROOT / "docs" / name
     assert run(page, examples(page))["device"].closed
 
 

@@ -37,14 +37,18 @@ def _click_type(hint: Any) -> dict[str, Any]:
 
 
 def _fabric_options() -> Iterator[click.Option]:
+    """An option that several fabrics have is described by the first."""
     for name in FABRICS:
         hints = typing.get_type_hints(fabric_class(name))
         for field in _fields(name):
+            owners = [f for f in FABRICS if field.name in {other.name for other in _fields(f)}]
+            if name != owners[0]:
+                continue
             yield click.Option(
                 [f"--{field.name.replace('_', '-')}"],
                 default=field.default,
                 show_default=bool(field.default),
-                help=f"({name}) {field.metadata['help']}",
+                help=f"({', '.join(owners)}) {field.metadata['help']}",
                 **_click_type(hints[field.name]),
             )
 

@@ -20,14 +20,13 @@ from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, Status
 if TYPE_CHECKING:
     from ibpy.ipoib._host.tun import Tun
 
-__all__ = ["MAX_INLINE", "Datapath", "Hop", "NetQueue"]
+__all__ = ["Datapath", "Hop", "NetQueue"]
 
 T = TypeVar("T")
 
 MAX_BLOCKED_SECONDS = 0.4
 TX_TIMEOUT_SECONDS = 5.0
 MAX_FLOWS = 65536
-MAX_INLINE = 64
 
 _MAX_TX_UPCALLS, _MAX_RX_UPCALLS = 256, 1024
 _CACHE_LINE = 64

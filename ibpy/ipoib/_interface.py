@@ -34,7 +34,7 @@ from ibpy.ipoib._settings import HostPortLike, Mode, Settings
 from ibpy.ipoib._status import FORMAT, StatusServer
 from ibpy.ipoib._transport.connection import MAX_QUEUES, RECEIVE_DEPTH, SEND_DEPTH
 from ibpy.ipoib._transport.datagram import RECEIVES_PER_SEND
-from ibpy.ipoib._transport.port import is_roce
+from ibpy.ipoib._transport.port import has_datagram_mode, is_roce
 from ibpy.ipoib._wire.addresses import IPInterface
 from ibpy.verbs import Device, Feature
 from ibpy.verbs._internal import parse_pkey
@@ -253,13 +253,18 @@ class Interface:
 def _check_fit(device: Device, settings: Settings) -> None:
     if settings.qkey is not None and not is_roce(device):
         raise InvalidArgument(f"a Q_Key can be chosen only on RoCE, which {device.name} is not")
-    if device.supports(Feature.UD):
+    if has_datagram_mode(device):
         if settings.pkey:
             device.port.pkey_index(settings.pkey)
+    elif not device.supports(Feature.RC):
+        raise NotSupported(
+            errno.EOPNOTSUPP, f"{device.name} has neither multicast nor RC; an IP link needs one"
+        )
     elif settings.mode == "datagram":
+        lacked = "multicast" if device.supports(Feature.UD) else "datagrams"
         raise NotSupported(
             errno.EOPNOTSUPP,
-            f"{device.name} has no datagrams; use --mode connected, and name others with --peer",
+            f"{device.name} has no {lacked}; use --mode connected, and name others with --peer",
         )
     elif settings.pkey:
         raise InvalidArgument(f"{device.name} has no partitions; leave out the P_Key")

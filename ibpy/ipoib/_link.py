@@ -23,7 +23,7 @@ from ibpy.ipoib._pending import Pending
 from ibpy.ipoib._settings import CONNECTED_MTU, Settings
 from ibpy.ipoib._transport.connection import Hello
 from ibpy.ipoib._transport.datagram import DatagramMode
-from ibpy.ipoib._transport.port import PortAttributes
+from ibpy.ipoib._transport.port import PortAttributes, has_datagram_mode
 from ibpy.ipoib._transport.transport import Transport
 from ibpy.ipoib._wire.addresses import (
     ALL_NODES,
@@ -34,7 +34,7 @@ from ibpy.ipoib._wire.addresses import (
     group_address,
     solicited_node,
 )
-from ibpy.verbs import Device, Feature
+from ibpy.verbs import Device
 
 _LOOPBACK = "127.0.0.1"
 
@@ -58,7 +58,7 @@ class Link:
         device, datagram, connected = datapath.pd.device, None, None
         with ExitStack() as stack:
             stack.callback(pending.drop_all, "no_carrier")
-            if device.supports(Feature.UD):
+            if has_datagram_mode(device):
                 datagram = DatagramMode(
                     port, settings, datapath, loop, pending, log, on_failure=on_failure
                 )
@@ -119,7 +119,7 @@ class Link:
 
 def _host_address(device: Device, port: PortAttributes) -> str:
     """Where peers can reach this host: only on RoCE does the GID tell."""
-    if not device.supports(Feature.UD):
+    if not has_datagram_mode(device):
         return "0.0.0.0"
     if not port.infiniband and not port.source.gid.ip.is_link_local:
         with suppress(_rdmacm.Unavailable):

@@ -14,7 +14,7 @@ from ibpy import verbs
 from ibpy._errors import Timeout
 from ibpy.ipoib._host.namespace import Namespace
 from ibpy.ipoib._interface import Interface
-from ibpy.ipoib._transport.port import is_roce
+from ibpy.ipoib._transport.port import has_datagram_mode, is_roce
 from ibpy.ipoib._wire.ip import IPV6_MIN_MTU
 from ibpy.verbs import Device, Feature
 
@@ -61,7 +61,7 @@ def linked_pair(
         ]
         if is_roce(devices[0]):  # other pairs have the same addresses, and may share the network
             options.setdefault("qkey", secrets.randbits(31))
-        if devices[0].supports(Feature.UD):
+        if has_datagram_mode(devices[0]):
             one = stack.enter_context(node(devices[0], 1, **options))
         else:
             options["mode"] = "connected"
@@ -74,11 +74,15 @@ def linked_pair(
 
 
 def host_address(device: Device) -> str:
-    """An IP address of the network interface beneath an iWARP device."""
+    """An IP address of the network interface beneath a device that has only connections."""
     from pyroute2 import IPRoute
 
+    if device.supports(Feature.DIRECT_CONNECT):  # both nodes are here, and a socket will do
+        return "127.0.0.1"
+    if (entry := device.port.select_gid()).gid.ip.version == 4:
+        return str(entry.gid.ip)
     with IPRoute(groups=0) as netlink:
-        addresses = netlink.get_addr(index=device.port.select_gid().ifindex)
+        addresses = netlink.get_addr(index=entry.ifindex)
         return str(next(iter(addresses)).get_attr("IFA_ADDRESS"))
 
 

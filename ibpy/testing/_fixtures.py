@@ -14,7 +14,7 @@ from ibpy.testing._evidence import EVIDENCE, Evidence
 from ibpy.testing._hosts import Host, hosts_on
 from ibpy.testing._needs import skip_unless
 from ibpy.testing._pairs import Pair, pair_on
-from ibpy.testing._selection import is_embedded, peer_of, selection
+from ibpy.testing._selection import far_end_of, is_embedded, peer_of, selection
 from ibpy.testing._summary import DEVICE_PROPERTY, add_note
 from ibpy.testing._testbed import TESTBED
 
@@ -104,8 +104,9 @@ def ipoib_link(rdma_device: Device) -> Iterator[tuple[Node, Node]]:
     """Two nodes of an IP link, each with `.interface`, `.namespace`, `.address` and `.address6`."""
     from ibpy.ipoib._internal import linked_pair
 
-    skip_unless(rdma_device, ["tun"])
-    with linked_pair(rdma_device, peer_of(rdma_device.name) or rdma_device) as nodes:
+    skip_unless(rdma_device, ["ip_link"])
+    far = far_end_of(rdma_device)
+    with linked_pair(rdma_device, rdma_device if far == rdma_device.name else far) as nodes:
         yield nodes
 
 

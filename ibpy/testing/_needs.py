@@ -22,14 +22,12 @@ def skip_unless(device: Device, needs: Iterable[object], *, for_children: bool =
         name = str(getattr(need, "name", need)).lower().replace("-", "_")
         if name == "rdma_cm" and for_children and is_embedded(device.name):
             continue
-        if name in _SERVICES:
+        if name in _SERVICES and not (name == "rc" and for_children):
             reason = _SERVICES[name](device)
         elif feature := Feature.__members__.get(name.upper()):
             reason = None if device.supports(feature) else "it lacks the feature"
-            if feature is Feature.RC and not (reason or device.supports(Feature.DIRECT_CONNECT)):
-                reason = _why_no_rdma_cm(device) if not for_children else None
         else:
-            known = ", ".join([*map(str.lower, Feature.__members__), *_SERVICES])
+            known = ", ".join(dict.fromkeys([*map(str.lower, Feature.__members__), *_SERVICES]))
             pytest.fail(f"pytest.mark.rdma: {need!r} is not one of {known}", pytrace=False)
         if reason:
             pytest.skip(f"{device.name} does not meet the need {name!r}: {reason}")
@@ -67,12 +65,32 @@ def _why_no_tun(_: Device) -> str | None:
     return None
 
 
+def _why_no_ip_link(device: Device) -> str | None:
+    from ibpy.verbs import Feature, LinkLayer
+
+    if device.port.query().link_layer is LinkLayer.INFINIBAND and (reason := _why_no_sa(device)):
+        return reason
+    if not device.supports(Feature.MULTICAST) and (reason := _why_no_rc(device)):
+        return f"it has no multicast, and no RC: {reason}"
+    return _why_no_tun(device)
+
+
+def _why_no_rc(device: Device) -> str | None:
+    from ibpy.verbs import Feature
+
+    if not device.supports(Feature.RC):
+        return "it lacks the feature"
+    return None if device.supports(Feature.DIRECT_CONNECT) else _why_no_rdma_cm(device)
+
+
 def _why_not_real(device: Device) -> str | None:
     return "it is the embedded device" if is_embedded(device.name) else None
 
 
 _SERVICES: dict[str, Callable[[Device], str | None]] = {
     "rdma_cm": _why_no_rdma_cm,
+    "rc": _why_no_rc,
+    "ip_link": _why_no_ip_link,
     "sa": _why_no_sa,
     "tun": _why_no_tun,
     "real": _why_not_real,

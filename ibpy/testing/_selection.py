@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from ibpy.verbs import Device
 
 EMBEDDED = "soft0"
 _MADE_BY_A_LAB = re.compile(r"(rxe|siw|soft)\d+")
@@ -60,6 +64,15 @@ def peer_of(name: str) -> str | None:
         alike = [other for other in lab.devices if _kind(other) == _kind(name) and other != name]
         return alike[0] if alike else None
     return {"soft0": "soft1", "soft1": "soft0"}.get(name)
+
+
+def far_end_of(device: Device) -> str:
+    """Where a second node goes. On iWARP only the routing table chooses a client's device."""
+    from ibpy.verbs import Transport
+
+    return (
+        device.name if device.transport is Transport.IWARP else peer_of(device.name) or device.name
+    )
 
 
 def _kind(name: str) -> str:

@@ -51,13 +51,13 @@ def test_a_device_that_rdma_cm_does_not_know_falls_back_and_says_why(caplog):
             ibpy.cm.connect(listener.address, provider="rdmacm", **options)
 
 
-@pytest.mark.rdma("rdma_cm")
+@pytest.mark.rdma("rdma_cm", "rc", "direct_connect")
 @pytest.mark.parametrize(
     ("host", "used"), [("127.0.0.1", "socket"), ("localhost", "socket"), ("192.0.2.2", "rdmacm")]
 )
 def test_in_a_lab_the_embedded_device_connects_by_either_address(rdma_device, host, used):
-    if rdma_device.name != "soft0":
-        pytest.skip("the addresses are the embedded device's")
+    if rdma_device.name != "soft0" or rdma_device.port.query().lid:
+        pytest.skip("the addresses are those of the embedded device on RoCE")
     with (
         ibpy.cm.listen((host, 0), device="soft1", setup=post_receive) as listener,
         ibpy.cm.connect(listener.address, device="soft0", setup=post_receive) as client,

@@ -17,6 +17,7 @@ import pytest
 import ibpy
 import ibpy.cm
 from ibpy import Access, QPState, Status
+from ibpy._conformance.links import skipped_if_lacking
 from tests.leaks import interrupt_everywhere, nothing_left_behind
 from tests.processes import forked
 from tests.waiting import eventually
@@ -155,6 +156,8 @@ def test_each_connection_has_its_own_pd_and_closes_it(net):
 def test_the_callers_pd_cqs_and_depths_are_used_and_outlive_the_connection(net, rdma_device):
     pd, sends, receives = rdma_device.alloc_pd(), *(rdma_device.create_cq(64) for _ in "sr")
     shape = {"max_send_wr": 7, "max_recv_wr": 9, "max_send_sge": 3, "max_inline_data": 16}
+    with pd.create_qp(ibpy.QPType.RC, send_cq=sends, recv_cq=receives) as usual:
+        shape["max_inline_data"] = min(16, usual.max_inline_data)
     client, server = net.pair({"pd": pd, "send_cq": sends, "recv_cq": receives, **shape})
     assert (server.pd, server.send_cq, server.recv_cq) == (pd, sends, receives)
     assert {name: getattr(server.qp, name) for name in shape} == shape
@@ -179,7 +182,9 @@ def test_clients_can_share_a_receive_queue(net, rdma_device):
         assert sorted(memory.view) == list(b"ab")
 
 
-def test_type_of_service_and_sl_reach_the_queue_pair(net):
+def test_type_of_service_and_sl_reach_the_queue_pair(net, rdma_device):
+    if net.provider == "rdmacm" and rdma_device.port.query().lid:
+        pytest.skip("on InfiniBand rdma_cm takes the traffic class from the SA")
     client, server = net.pair(traffic_class=0x68, sl=5)
     assert (client.path.traffic_class, client.path.sl, client.path.sl_source) == (
         0x68,
@@ -187,7 +192,8 @@ def test_type_of_service_and_sl_reach_the_queue_pair(net):
         "override",
     )
     if client.device.transport is not ibpy.Transport.IWARP:
-        assert client.qp.query().traffic_class == server.qp.query().traffic_class == 0x68
+        with skipped_if_lacking():
+            assert client.qp.query().traffic_class == server.qp.query().traffic_class == 0x68
 
 
 @pytest.mark.rdma("rdma_cm")
@@ -202,7 +208,8 @@ def test_a_send_waits_for_a_receive_that_is_posted_100_ms_late(net):
         late = threading.Timer(0.1, post_receive, [receiver])
         late.start()
         assert carries(sender, receiver)
-        assert receiver.qp.query().min_rnr_timer == 12
+    with skipped_if_lacking():
+        assert client.qp.query().min_rnr_timer == server.qp.query().min_rnr_timer == 12
 
 
 @pytest.mark.rdma("direct_connect")

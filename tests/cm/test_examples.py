@@ -4,9 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.lab.soft.support import running
 
 from .support import PATIENCE, address_of, soak_if_emulated
+
+pytestmark = pytest.mark.rdma("rc")
 
 ROOT = Path(__file__).parents[2]
 

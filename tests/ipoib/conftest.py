@@ -1,10 +1,12 @@
 import pytest
 
+import ibpy
 from ibpy.ipoib import LinkError, Namespace
 from ibpy.ipoib._pair import linked_pair
 from ibpy.lab.faults import Faults
 from ibpy.lab.soft import SoftFabric
-from ibpy.testing._selection import peer_of
+from ibpy.testing._needs import skip_unless
+from ibpy.testing._selection import far_end_of
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +19,9 @@ def privilege():
 
 @pytest.fixture(scope="module")
 def devices(rdma_device_name, privilege):
-    return rdma_device_name, peer_of(rdma_device_name) or rdma_device_name
+    with ibpy.open(rdma_device_name) as device:
+        skip_unless(device, ["ip_link"])
+        return rdma_device_name, far_end_of(device)
 
 
 @pytest.fixture(scope="module")

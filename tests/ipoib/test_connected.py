@@ -75,7 +75,7 @@ def test_credits_keep_floods_both_ways_within_the_receives(devices, strategy, la
 
 @pytest.mark.rdma
 def test_peers_that_connect_to_each_other_keep_one_connection(rdma_device, devices):
-    host = host_address(rdma_device) if rdma_device.name.startswith("siw") else None
+    host = host_address(rdma_device) if rdma_device.transport is ibpy.Transport.IWARP else None
     hosts = [
         host or {"rxe0": "192.0.2.1", "rxe1": "192.0.2.2"}.get(x, "127.0.0.1") for x in devices
     ]
@@ -132,7 +132,7 @@ def test_a_client_that_is_no_link_is_turned_away(rdma_device, link):
     ping(a, b.address)
 
 
-@pytest.mark.rdma("ud")
+@pytest.mark.rdma("multicast")
 def test_a_peer_in_datagram_mode_gets_datagrams(rdma_device, devices):
     with node(devices[0], 1, mode="connected") as a, node(devices[1], 2) as b:
         assert f"mtu = {b.interface.mtu}" in run(

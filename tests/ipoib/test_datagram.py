@@ -23,7 +23,7 @@ from tests.ipoib.test_frames import BAD_FRAMES
 from tests.ipoib.traffic import PATIENCE, drops, new_socket, ping, run, transfer
 from tests.waiting import eventually
 
-needs_ud = pytest.mark.rdma("ud")
+needs_ud = pytest.mark.rdma("multicast")
 IPV4, IPV6 = b"\x08\0\0\0", b"\x86\xdd\0\0"
 
 

@@ -88,7 +88,7 @@ def test_iperf3_both_ways_at_once(link, options):
 @pytest.mark.parametrize(
     ("strategy", "layout", "sender"), COMBINATIONS[::7] if EMULATED else COMBINATIONS
 )
-@pytest.mark.rdma("ud")
+@pytest.mark.rdma("multicast")
 def test_any_way_of_handling_completions(rdma_device, devices, strategy, layout, sender):
     options = {"strategy": strategy, "layout": layout, "sender": sender, "queue_depth": 32}
     with linked_pair(*devices, **options) as (a, b):

@@ -92,7 +92,7 @@ def test_loss_duplicates_and_reordering(soft_faults, mode):
     assert sum(count for name, count in soft_faults.counters().items() if "dropped" in name)
 
 
-@pytest.mark.rdma("ud")
+@pytest.mark.rdma("multicast")
 @pytest.mark.parametrize("state", ["ERR", "SQD"], ids=["error", "stall"])
 def test_a_queue_pair_that_fails_or_stalls(rdma_device, devices, state, caplog):
     with linked_pair(*devices) as (a, b):
@@ -102,7 +102,7 @@ def test_a_queue_pair_that_fails_or_stalls(rdma_device, devices, state, caplog):
     assert ("no send finished" in caplog.text) == (state == "SQD")
 
 
-@pytest.mark.rdma("ud", "real")
+@pytest.mark.rdma("multicast", "real")
 @both_modes
 def test_a_real_port_that_goes_down(devices, faults, mode):
     with linked_pair(*devices, mode=mode) as (a, b), surviving(f"{devices[0]} port, {mode}", a, b):

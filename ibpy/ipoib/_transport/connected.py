@@ -15,7 +15,7 @@ from typing import Any
 from ibpy import cm
 from ibpy._errors import ClosedError
 from ibpy._runtime import Loop, Workers, workers
-from ibpy.ipoib._datapath import MAX_INLINE, Datapath, Hop, NetQueue
+from ibpy.ipoib._datapath import Datapath, Hop, NetQueue
 from ibpy.ipoib._errors import SYSTEM_ERRORS
 from ibpy.ipoib._log import Log
 from ibpy.ipoib._pending import Pending
@@ -222,7 +222,6 @@ class ConnectedMode:
             "recv_cq": self._datapath.engine.recv_cq,
             "max_send_wr": SEND_DEPTH,
             "max_recv_wr": RECEIVE_DEPTH,
-            "max_inline_data": MAX_INLINE,
             "pkey": self._settings.pkey,
             "sl": self._settings.sl,
             "private_data": self._hello.pack(),

@@ -10,7 +10,7 @@ from typing import Any
 
 from ibpy._paths import resolver
 from ibpy._runtime import Loop, run_blocking
-from ibpy.ipoib._datapath import MAX_INLINE, Datapath, Hop, NetQueue
+from ibpy.ipoib._datapath import Datapath, Hop, NetQueue
 from ibpy.ipoib._errors import Drop
 from ibpy.ipoib._log import Log
 from ibpy.ipoib._pending import Pending
@@ -67,7 +67,6 @@ class DatagramMode:
                 recv_cq=datapath.engine.recv_cq,
                 max_send_wr=settings.queue_depth,
                 max_recv_wr=settings.queue_depth * RECEIVES_PER_SEND,
-                max_inline_data=MAX_INLINE,
                 pkey=port.pkey,
                 qkey=self._broadcast.qkey,
             )

@@ -28,5 +28,10 @@ class PortAttributes:
         return cls(infiniband, port.select_gid(), info.lid, info.active_mtu, pkey, index)
 
 
+def has_datagram_mode(device: Device) -> bool:
+    """It needs a broadcast group as well as UD, and bnxt_re has only UD."""
+    return device.supports(Feature.MULTICAST)
+
+
 def is_roce(device: Device) -> bool:
-    return device.supports(Feature.UD) and device.port.query().link_layer is LinkLayer.ETHERNET
+    return has_datagram_mode(device) and device.port.query().link_layer is LinkLayer.ETHERNET

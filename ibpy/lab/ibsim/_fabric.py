@@ -17,6 +17,7 @@ from ibpy.lab._process import Job, Signals
 from ibpy.lab.ibsim._files import Files
 from ibpy.lab.ibsim._opensm import SubnetManager
 from ibpy.lab.ibsim._simulator import Simulator
+from ibpy.lab.soft._adapters import ADAPTERS, adapter_name
 
 MAX_HOSTS = 256
 _MASTER_PRIORITY, _STANDBY_PRIORITY = 10, 1
@@ -29,6 +30,7 @@ class IBSim(LocalFabric):
 
     host: str | None = option(None, "The simulated host to run on.  [default: the second, node1]")
     standby: bool = option(False, "Also run a standby OpenSM.")
+    like: str | None = option(None, "Behave as this InfiniBand adapter.")
     topology: Path | None = option(None, "An ibsim net file of your own.")  # noqa: RUF009
     partitions: Path | None = option(None, "OpenSM's partitions.conf.")  # noqa: RUF009
     qos_policy: Path | None = option(None, "OpenSM's qos-policy.conf.")  # noqa: RUF009
@@ -39,6 +41,9 @@ class IBSim(LocalFabric):
         from ibpy.lab.ibsim._mirror import Mirror
         from ibpy.lab.ibsim._sa_relay import sa_relay
 
+        if self.like and not ADAPTERS[adapter_name(self.like)].infiniband:
+            choices = ", ".join(name for name, adapter in ADAPTERS.items() if adapter.infiniband)
+            raise InvalidArgument(f"{self.like} is not on InfiniBand; choose from {choices}")
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ibpy-ibsim-")))
             files = Files(
@@ -52,7 +57,7 @@ class IBSim(LocalFabric):
             else:
                 managers = [_start_master(stack, simulator, hosts)]
             pids = zip(_PID_VARIABLES, (str(manager.pid) for manager in managers), strict=False)
-            mirror = stack.enter_context(Mirror(simulator, managers, files, host))
+            mirror = stack.enter_context(Mirror(simulator, managers, files, host, self.like))
             variables = mirror.environment()
             stack.enter_context(sa_relay(simulator, Path(variables["IBPY_SOFT_FABRIC"]), hosts[0]))
             yield {

@@ -30,7 +30,12 @@ _log = logging.getLogger("ibpy.lab")
 
 class Mirror:
     def __init__(
-        self, simulator: Simulator, managers: Sequence[SubnetManager], files: Files, host: str
+        self,
+        simulator: Simulator,
+        managers: Sequence[SubnetManager],
+        files: Files,
+        host: str,
+        like: str | None,
     ) -> None:
         self._simulator = simulator
         self._managers = managers
@@ -46,6 +51,7 @@ class Mirror:
                 for p in self._ports
             ],
             default_host=host,
+            like=like,
         )
 
     def __enter__(self) -> Self:
