@@ -42,7 +42,9 @@ static void read_extended(struct ibv_cq_ex *cq, bool hides_sender, struct ibv_wc
         wc->imm_data = ibv_wc_read_imm_data(cq);
 }
 
-static int poll_extended(struct ibv_cq_ex *cq, bool hides_sender, Chunk *chunk, int max)
+/* Not inlined, to keep the usual poll short. */
+__attribute__((noinline)) static int poll_extended(struct ibv_cq_ex *cq, bool hides_sender,
+                                                   Chunk *chunk, int max)
 {
     int code = ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}), count = 0;
     if (code)
