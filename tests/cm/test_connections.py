@@ -183,8 +183,8 @@ def test_clients_can_share_a_receive_queue(net, rdma_device):
 
 
 def test_type_of_service_and_sl_reach_the_queue_pair(net, rdma_device):
-    if net.provider == "rdmacm" and rdma_device.port.query().lid:
-        pytest.skip("on InfiniBand rdma_cm takes the traffic class from the SA")
+    if rdma_device.port.query().lid:
+        pytest.skip("within an InfiniBand subnet packets have no traffic class")
     client, server = net.pair(traffic_class=0x68, sl=5)
     assert (client.path.traffic_class, client.path.sl, client.path.sl_source) == (
         0x68,
