@@ -1,3 +1,5 @@
+import mmap
+import os
 import sys
 
 import pytest
@@ -39,6 +41,20 @@ def test_a_read_does_not_open_its_memory_to_the_peers_writes(rc):
     b.post_write(b"EVIL", copy.remote)
     eventually(lambda: b.state == ibpy.QPState.ERR)
     assert copy.view == b"read"
+
+
+@pytest.mark.rdma("dmabuf")
+def test_a_read_fills_a_dmabuf_whose_descriptor_is_closed(rc):
+    a, b = rc
+    with os.fdopen(os.memfd_create("dmabuf"), "wb") as file:
+        file.truncate(4096)
+        memory = mmap.mmap(file.fileno(), 0)
+        try:
+            copy = a.pd.register_dmabuf(file.fileno(), 4)
+        except ibpy.VerbsError:
+            pytest.skip("only an adapter profile takes a file for a dma-buf")
+    a.post_read(copy, (source := filled(b, b"read", EVERY_RIGHT)).remote)
+    assert (one(a.send_cq).ok, memory[:4]) == (True, source.view)
 
 
 def test_a_read_scatters_or_is_refused_but_never_stops_short(rdma_device, rc):

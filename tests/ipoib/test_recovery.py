@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 import ibpy
+from ibpy._conformance.links import skipped_if_lacking
 from ibpy.ipoib import Interface, LinkError, Namespace
 from ibpy.ipoib._pair import linked_pair, node
 from tests.ipoib.traffic import Transfer, arrives, new_socket, ping, run
@@ -96,7 +97,7 @@ def test_loss_duplicates_and_reordering(soft_faults, mode):
 @pytest.mark.parametrize("state", ["ERR", "SQD"], ids=["error", "stall"])
 def test_a_queue_pair_that_fails_or_stalls(rdma_device, devices, state, caplog):
     with linked_pair(*devices) as (a, b):
-        with surviving(f"QP in {state} on {devices[0]}", a, b):
+        with surviving(f"QP in {state} on {devices[0]}", a, b), skipped_if_lacking():
             datagram_qp(a).modify(ibpy.QPState[state])
         assert a.interface.stats()["restarts"] == 1
     assert ("no send finished" in caplog.text) == (state == "SQD")

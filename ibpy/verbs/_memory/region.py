@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import mmap
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,6 +52,7 @@ class MemoryRegion(Resource, _ring.Region):
     rkey: int
 
     _sink: _ReadSink | None = None
+    _own_dmabuf: int | None = None
 
     def __init__(self, pd: ProtectionDomain, access: Access, source: _Source) -> None:
         self.pd, self.access = pd, access
@@ -66,6 +68,8 @@ class MemoryRegion(Resource, _ring.Region):
             writable = Access.LOCAL_WRITE in access
             self._describe(iova, source.length, native.lkey, writable, mapped, displaced)
             self._adopt(f"region {native.lkey:#x} ({format_size(source.length)})", pd)
+            if source.dmabuf is not None and pd.device._capabilities.reads_by_remote_write:
+                self._own_dmabuf = os.dup(source.dmabuf)  # for the second registration
 
     @property
     def view(self) -> memoryview:
@@ -103,7 +107,8 @@ class MemoryRegion(Resource, _ring.Region):
         pd, library, source = self.pd, self.pd.device._library, self._source
         length = source.length
         if source.dmabuf is not None:
-            arguments = source.address, length, iova, source.dmabuf, access
+            fd = source.dmabuf if self._own_dmabuf is None else self._own_dmabuf
+            arguments = source.address, length, iova, fd, access
             return make(owner, library, "ibv_reg_dmabuf_mr", pd, pd._native, *arguments)
         start = ffi.cast("void *", source.address)
         return make(
@@ -124,6 +129,8 @@ class MemoryRegion(Resource, _ring.Region):
             self._sink._destroy_native(self.pd.device._library, "ibv_dereg_mr")
         self._destroy_native(self.pd.device._library, "ibv_dereg_mr")
         self._buffer = None
+        if (fd := vars(self).pop("_own_dmabuf", None)) is not None:
+            os.close(fd)
 
 
 def _rights(pd: ProtectionDomain, access: Access) -> Access:
