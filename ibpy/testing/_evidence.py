@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ibpy._errors import Error
+from ibpy._errors import Error, NotSupported
 from ibpy.testing._selection import is_embedded
 
 if TYPE_CHECKING:
@@ -96,7 +96,9 @@ def _open_objects(parent: Resource) -> list[Resource]:
 
 
 def _describe_qp(qp: QueuePair) -> str:
-    now = qp.query()
-    peer = f", peer QP {now.dest_qp_num:#x}" if now.dest_qp_num else ""
+    peer = ""
+    with suppress(NotSupported):  # mana cannot be asked
+        if number := qp.query().dest_qp_num:
+            peer = f", peer QP {number:#x}"
     sends = qp.max_send_wr - qp.send_room
-    return f"{qp}: {now.state.name}{peer}, {sends} of {qp.max_send_wr} send slots in use"
+    return f"{qp}: {qp.state.name}{peer}, {sends} of {qp.max_send_wr} send slots in use"
