@@ -18,7 +18,6 @@ from tests.lab.soft.support import without_rdma_cm
 
 pytestmark = without_rdma_cm
 
-CONFORMANCE = "ibpy/_conformance", "--ignore=ibpy/_conformance/test_rdma_cm.py"
 INFINIBAND = [name for name, adapter in ADAPTERS.items() if adapter.infiniband]
 WITH_RC = [name for name, adapter in ADAPTERS.items() if "no_rc" not in adapter.traits]
 ETHERNET_WITH_RC = [name for name in WITH_RC if name not in INFINIBAND]
@@ -34,7 +33,7 @@ def tests_run(pytestconfig, tmp_path):
     """Runs pytest, which must pass, and returns the devices and profiles on which a test ran."""
 
     def run(*arguments, lab=("--on", "soft")):
-        options = "-q", "-pno:cacheprovider", "-m", "rdma and not guest and not soak"
+        options = "-q", f"-ocache_dir={tmp_path}", "-m", "rdma and not guest and not soak"
         command = sys.executable, "-m", "pytest", *options, f"--rdma-captures={tmp_path}"
         command = *((*LAB_RUN, *lab, "--") if lab else ()), *command, *arguments
         result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
@@ -47,7 +46,7 @@ def tests_run(pytestconfig, tmp_path):
 
 
 def test_the_conformance_suite_on_every_profile(tests_run):
-    assert tests_run(*CONFORMANCE, "--rdma-like=all") == set(ADAPTERS)
+    assert tests_run("ibpy/_conformance", "--rdma-like=all") == set(ADAPTERS)
 
 
 def test_every_profile_with_rc_connects(tests_run):

@@ -12,6 +12,7 @@ import pytest
 
 import ibpy
 import ibpy.lab
+from ibpy._conformance.links import skipped_if_lacking
 from ibpy._conformance.rdma_cm import runner
 from ibpy.lab._links import links
 from ibpy.lab.faults import Faults
@@ -22,6 +23,10 @@ from ibpy.testing._selection import is_embedded, peer_of
 CASES = runner.cases_in(runner.SOURCES)
 # These take seconds on rxe. tests/lab/soft runs them on the embedded device every time.
 SLOW = "a_full_backlog_delays_a_request", "a_removed_device_ends_its_ids_and_their_peers_hear"
+FEATURES = {
+    "uc_connects_in_the_infiniband_port_space": ["uc"],
+    "members_of_a_group_hear_a_sender": ["multicast"],
+}
 
 
 @pytest.fixture(scope="session")
@@ -40,8 +45,13 @@ def address_of(name):
     return json.loads(subprocess.check_output(command))[0]["addr_info"][0]["local"]
 
 
-def run_on_embedded(program, case):
-    with SoftFabric.create() as fabric, Faults("soft0", fabric) as faults:
+def profile_of(name):
+    with SoftFabric.attach() as fabric:
+        return fabric.port(name).settings().like
+
+
+def run_on_embedded(program, case, like):
+    with SoftFabric.create(like=like) as fabric, Faults("soft0", fabric) as faults:
         command = program, case, "192.0.2.1", "192.0.2.2"
         runner.run(command, os.environ | fabric.environment(), client=faults)
 
@@ -63,9 +73,12 @@ def run_on_scratch_rxe(program, case):
 )
 def test_rdma_cm(rdma_device, program, case):
     name = rdma_device.name
-    if is_embedded(name):
-        return run_on_embedded(program, case)
-    skip_unless(rdma_device, ["rdma_cm"])
+    like = profile_of(name) if is_embedded(name) else None
+    if is_embedded(name) and not like:
+        return run_on_embedded(program, case, None)
+    skip_unless(rdma_device, ["rdma_cm", "rc", *FEATURES.get(case, [])], for_children=bool(like))
+    with rdma_device.alloc_pd() as pd, rdma_device.create_cq(2) as cq, skipped_if_lacking():
+        pd.create_qp(ibpy.QPType.RC, send_cq=cq, recv_cq=cq).query()  # as the cases do
     lab, iwarp = ibpy.lab.current(), rdma_device.transport is ibpy.Transport.IWARP
     in_guest = bool(lab and lab.name == "vm" and name.startswith("rxe"))
     offered = {
@@ -78,6 +91,8 @@ def test_rdma_cm(rdma_device, program, case):
     }
     if not offered[CASES[case]]:
         pytest.skip(f"{name} does not meet the need {CASES[case]!r}")
+    if like:
+        return run_on_embedded(program, case, like)
     if CASES[case] == "removable":
         return run_on_scratch_rxe(program, case)
     return runner.run([program, case, address_of(name), address_of(peer_of(name) or name)])
