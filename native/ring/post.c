@@ -77,6 +77,21 @@ uint64_t max_request_length(const Request *requests, size_t count)
     return max_length;
 }
 
+/* mana and EFA refuse a post to a failed QP, which ibpy then completes as flushed. */
+COLD static int end_refused_post(QueuePair *qp, const Request *requests,
+                                 const struct ibv_send_wr *bad_wr, int code, bool locked)
+{
+    bool flush_all = code == EINVAL && qp->receiver.failed && bad_wr == &requests->send;
+    if (!flush_all)
+        untrack_sends(qp->sends, requests, bad_wr);
+    lazy_unlock(&qp->lock, locked);
+    release((Resource *)qp);
+    run_deferred();
+    if (flush_all || (qp->receiver.failed && !bad_wr))
+        return call(qp, flush_all ? "_flush_refused" : "_flush", 0);
+    return raise_verbs_error(code, "ibv_post_send", (PyObject *)qp);
+}
+
 int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_length)
 {
     Resource *self = (Resource *)qp;
@@ -99,17 +114,12 @@ int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_leng
     int code = error_code(ring_doorbell(self->handle, &requests->send, &bad_wr));
     if (thread)
         PyEval_RestoreThread(thread);
-    bool refused_as_failed = code == EINVAL && qp->receiver.failed && bad_wr == &requests->send;
-    if (code && !refused_as_failed)
-        untrack_sends(qp->sends, requests, bad_wr);
+    if (!LIKELY(!code))
+        return end_refused_post(qp, requests, bad_wr, code, locked);
     lazy_unlock(&qp->lock, locked);
     release(self);
     run_deferred();
-    if (refused_as_failed)
-        return call(qp, "_flush_refused", count);
-    if (!LIKELY(!qp->receiver.failed) && !bad_wr)
-        return call(qp, "_flush", count);
-    return LIKELY(!code) ? 0 : raise_verbs_error(code, "ibv_post_send", (PyObject *)qp);
+    return LIKELY(!qp->receiver.failed) ? 0 : call(qp, "_flush", count);
 }
 
 static CompletionQueue *first_full_cq(const WorkQueue *queue, size_t wanted)

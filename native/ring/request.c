@@ -176,7 +176,7 @@ static Region *region_of_sge(const Request *request, int index)
     return (Region *)(PyTuple_CheckExact(memory) ? PyTuple_GetItem(memory, index) : memory);
 }
 
-static int use_read_sink_keys(Request *request)
+COLD static int use_read_sink_keys(Request *request)
 {
     for (int i = 0; i < request->sge_count; i++) {
         PyObject *key =

@@ -22,6 +22,7 @@
 #include <stdlib.h>
 
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define COLD __attribute__((cold, noinline)) /* keeps a rare path out of the hot ones */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
 
