@@ -6,7 +6,7 @@ from typing import SupportsIndex
 
 from ibpy._errors import InvalidArgument
 
-_LONGEST_NUMBER = 64
+_MAX_NUMBER_LENGTH = 64
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.ASCII | re.IGNORECASE)
 
 
@@ -50,7 +50,7 @@ def parse_size(value: int | str, name: str = "size") -> int:
     """Reads a byte count: 4096, 0x1000, "4k", "4 KiB", "1.5M". Every suffix is a power of 1024."""
     if not isinstance(value, str) or value.strip().lower().startswith("0x"):
         return parse_int(name, value, 0, 2**63 - 1)
-    match = len(value) <= _LONGEST_NUMBER and _SIZE.fullmatch(value.strip().replace("_", ""))
+    match = len(value) <= _MAX_NUMBER_LENGTH and _SIZE.fullmatch(value.strip().replace("_", ""))
     if match:
         whole, _, fraction = match[1].partition(".")
         unit = 1024 ** " kmgt".index((match[2] or " ").lower())

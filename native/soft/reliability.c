@@ -2,7 +2,7 @@
 #include "objects.h"
 
 #define ACK_TIMEOUT_UNIT 4096 /* 4.096 microseconds, doubled for each step of attr.timeout. */
-#define SHORTEST_ACK_TIMEOUT (UINT64_C(1) << 20)
+#define MIN_ACK_TIMEOUT (UINT64_C(1) << 20)
 #define LIVENESS_INTERVAL (UINT64_C(1) << 27) /* For a QP that would wait for ever. */
 
 enum { RNR_RETRY_FOR_EVER = 7 };
@@ -75,7 +75,7 @@ static void ack_timer_expires(struct node *node, struct timer *timer)
 static void start_ack_timer(struct qp *qp)
 {
     uint64_t period = (uint64_t)ACK_TIMEOUT_UNIT << qp->attr.timeout;
-    period = qp->attr.timeout ? MAX(period, SHORTEST_ACK_TIMEOUT) : LIVENESS_INTERVAL;
+    period = qp->attr.timeout ? MAX(period, MIN_ACK_TIMEOUT) : LIVENESS_INTERVAL;
     qp->requester.progressed = false;
     qp->requester.timer.expire = ack_timer_expires;
     /* Rounded, so that many QPs share one wake-up. */

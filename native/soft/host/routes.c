@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { SHORTEST_PREFIX = 8 }; /* A VPN covers the default route with two of length 1. */
+enum { MIN_PREFIX = 8 }; /* A VPN covers the default route with two of length 1. */
 
 struct real_address {
     uint64_t identity;
@@ -95,7 +95,7 @@ static int route_interface(in_addr_t address)
     if (length > 0)
         length = recv(netlink, &message, sizeof message, MSG_DONTWAIT);
     close(netlink);
-    if (message.header.nlmsg_type != RTM_NEWROUTE || message.route.rtm_dst_len < SHORTEST_PREFIX)
+    if (message.header.nlmsg_type != RTM_NEWROUTE || message.route.rtm_dst_len < MIN_PREFIX)
         return 0;
     int left = length - NLMSG_LENGTH(sizeof message.route), ifindex = 0;
     for (struct rtattr *item = RTM_RTA(NLMSG_DATA(&message)); RTA_OK(item, left);
