@@ -169,9 +169,15 @@ class Signature(NamedTuple):
         )
 
 
+def _corrected(fact: str) -> str:
+    """A default of 0 could not be told from a caller's 0, and so overrode the site's setting."""
+    is_connect = "def ibpy.cm.connect" in fact
+    return fact.replace("traffic_class=0", "traffic_class=None") if is_connect else fact
+
+
 def broken(released: Iterable[str], today: set[str]) -> Iterator[str]:
     signatures = {match[1]: match[2] for match in map(_DEF.fullmatch, today) if match}
-    for fact in released:
+    for fact in map(_corrected, released):
         if fact in today:
             continue
         match = _DEF.fullmatch(fact)

@@ -1,12 +1,18 @@
-"""Choosing a pair of GIDs that can talk, where each end can tell the other what it has."""
+"""Choosing a pair of GIDs that reach each other, where each end can tell the other what it has."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
+from ibpy import _rdmacm
+from ibpy._paths.lookup import ROUTE_TIMEOUT, resolver
+from ibpy._runtime import deadline_after, time_left
 from ibpy.verbs import Gid, GidEntry, GidType, Port
+from ibpy.verbs._internal import PathRequest, is_foreign
+
+IP: TypeAlias = IPv4Address | IPv6Address
 
 
 class TypedGid(Protocol):
@@ -17,25 +23,56 @@ class TypedGid(Protocol):
     def gid(self) -> Gid: ...
 
 
-def usable_gids(port: Port, preferred: IPv4Address | IPv6Address) -> list[GidEntry]:
-    """One GID of each kind, best first. That of the `preferred` address is the best."""
+class GidPair(NamedTuple):
+    ours: GidEntry
+    theirs: Gid
+    choice: int
+    """Where `theirs` is in the peer's list."""
+
+
+def usable_gids(port: Port, preferred: IP) -> list[GidEntry]:
+    """Best first: that of the `preferred` address, one of each other kind, and then the rest."""
     if port.device._gid_index is not None:
         return [port.select_gid()]
     table = port.gids()
-    address = preferred if any(entry.gid.ip == preferred for entry in table) else None
+    table = [entry for entry in table if not is_foreign(entry)] or table
+    table.sort(key=lambda entry: (entry.gid.ip != preferred, *_rank(entry)))
     by_kind: dict[object, GidEntry] = {}
-    for entry in (port.select_gid(address=address), *sorted(table, key=_rank)):
+    for entry in table or [port.select_gid()]:  # which explains an empty table
         by_kind.setdefault(_kind(entry), entry)
-    return list(by_kind.values())
+    return [*by_kind.values(), *(entry for entry in table if entry not in by_kind.values())]
 
 
-def first_pair(ours: Sequence[GidEntry], theirs: Sequence[TypedGid]) -> tuple[GidEntry, int] | None:
-    """Our GID, and the index of the peer's first that can talk to it."""
-    for index, offered in enumerate(theirs):
-        for entry in ours:
-            if can_pair(entry, offered):
-                return entry, index
-    return None
+def possible_pairs(ours: Sequence[GidEntry], theirs: Sequence[TypedGid]) -> list[GidPair]:
+    """In the peer's order of preference."""
+    return [
+        GidPair(entry, offered.gid, choice)
+        for choice, offered in enumerate(theirs)
+        for entry in ours
+        if can_pair(entry, offered)
+    ]
+
+
+async def choose_pair(
+    port: Port, pairs: Sequence[GidPair], proven: tuple[IP, IP], timeout: float
+) -> GidPair:
+    """The `proven` addresses, else two in one subnet, else two with a route, else the first."""
+    first = pairs[0]
+    is_proven = (first.ours.gid.ip, first.theirs.ip) == proven
+    if len(pairs) == 1 or is_proven or first.ours.type is GidType.IB or not first.ours.ifindex:
+        return first
+    networks = {each.address.ip: each.network for each in _rdmacm.interface_addresses()}
+    for pair in pairs:
+        network, peer = networks.get(pair.ours.gid.ip), pair.theirs.ip
+        if network and peer in network and not (peer.version == 6 and peer.is_link_local):
+            return pair
+    deadline = deadline_after(timeout)
+    for pair in pairs:
+        request = PathRequest(port, pair.ours.gid, pair.theirs)
+        path = await resolver.look_up(request, min(time_left(deadline), ROUTE_TIMEOUT))
+        if path.sl_source == "route":  # so the peer, or a router to it, answers ARP on this port
+            return pair
+    return first
 
 
 def can_pair(first: TypedGid, second: TypedGid) -> bool:

@@ -22,7 +22,7 @@ from ibpy import _rdmacm
 from ibpy._errors import Timeout, VerbsError
 from ibpy._runtime import PerProcess, deadline_after
 from ibpy.verbs import Path, Port
-from ibpy.verbs._internal import Key, PathCache, PathRequest
+from ibpy.verbs._internal import Key, PathCache, PathRequest, site, with_site_sl
 
 if TYPE_CHECKING:
     from ibpy._paths.subnet import SubnetPaths
@@ -48,13 +48,8 @@ class Resolver:
         self._warned: set[str] = set()
 
     def cached(self, request: PathRequest) -> Path | None:
-        if request.on_infiniband:
-            path = self._subnet.cached(request)
-            return path and _within_mtu(path, request)
-        if not _rdmacm.is_available(request.port.device.name):
-            return request.default_path()
-        route = self._routes.value.get(_route_key(request))
-        return route and _rdmacm.on_ethernet(request, route)
+        path = self._cached(request)
+        return path and with_site_sl(path)
 
     async def resolve(
         self,
@@ -65,20 +60,41 @@ class Resolver:
         fresh: bool = False,
     ) -> Path:
         """`fresh` bypasses the caches. On InfiniBand, a request without a LID has no fallback."""
+        warn = warn and site.sl() is None
+        return with_site_sl(await self.look_up(request, timeout, warn=warn, fresh=fresh))
+
+    async def look_up(
+        self,
+        request: PathRequest,
+        timeout: float | None,
+        *,
+        warn: bool = False,
+        fresh: bool = False,
+    ) -> Path:
+        """`resolve` without the site's SL, so that `sl_source` tells who answered."""
         deadline_after(timeout)  # a bad timeout is refused even if it is not needed
-        if not fresh and (path := self.cached(request)):
+        if not fresh and (path := self._cached(request)):
             return path
         if request.on_infiniband:
             return await self._ask_sa(request, timeout, warn, fresh)
         return await self._ask_rdma_cm(request, ROUTE_TIMEOUT if timeout is None else timeout)
 
-    def adopt(self, cm_id: _rdmacm.Id, port: Port, traffic_class: int) -> Path:
+    def adopt(self, cm_id: _rdmacm.Id, port: Port, traffic_class: int | None) -> Path:
         """The path of an identifier that resolved its own route. Later requests get that route."""
         path = _rdmacm.route_of(cm_id, port, traffic_class)
         if path.sgid and not path.dlid:
             request = PathRequest(port, path.sgid, path.dgid, traffic_class=path.traffic_class)
             self._routes.value.put(_route_key(request), path)
         return path
+
+    def _cached(self, request: PathRequest) -> Path | None:
+        if request.on_infiniband:
+            path = self._subnet.cached(request)
+            return path and _within_mtu(path, request)
+        if not _rdmacm.is_available(request.port.device.name):
+            return request.default_path()
+        route = self._routes.value.get(_route_key(request))
+        return route and _rdmacm.on_ethernet(request, route)
 
     @cached_property
     def _subnet(self) -> SubnetPaths:

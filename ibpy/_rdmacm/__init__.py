@@ -1,6 +1,6 @@
 """The librdmacm binding: identifiers and their events, routes, and multicast joins."""
 
-from ibpy._rdmacm.address import IpAddress, interface_of
+from ibpy._rdmacm.address import IpAddress, interface_addresses, interface_of
 from ibpy._rdmacm.identifier import (
     Event,
     EventType,
@@ -34,6 +34,7 @@ __all__ = [
     "Parameters",
     "PortSpace",
     "Unavailable",
+    "interface_addresses",
     "interface_of",
     "is_available",
     "is_infiniband",

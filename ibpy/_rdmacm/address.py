@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import socket
 import struct
-from ipaddress import IPv4Address, IPv6Address
+from collections.abc import Iterator
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 from typing import NamedTuple, Self
 
 from ibpy._errors import VerbsError
@@ -71,20 +72,36 @@ class GidAddress(NamedTuple):
         return str(self.gid)
 
 
-def interface_of(address: IpAddress) -> str | None:
-    """The name of the network interface that holds this local address."""
+class InterfaceAddress(NamedTuple):
+    interface: str
+    address: IpAddress
+    netmask: IPv4Address | IPv6Address
+
+    @property
+    def network(self) -> IPv4Network | IPv6Network:
+        return ip_network((self.address.ip, int(self.netmask).bit_count()), strict=False)
+
+
+def interface_addresses() -> Iterator[InterfaceAddress]:
     head = ffi.new("struct ifaddrs **")
-    if lib.getifaddrs(head):
-        raise VerbsError(ffi.errno, f"cannot list network interfaces: {os.strerror(ffi.errno)}")
     try:
+        if lib.getifaddrs(head):
+            raise VerbsError(ffi.errno, f"cannot list network interfaces: {os.strerror(ffi.errno)}")
         entry = head[0]
         while entry:
             if entry.ifa_addr and (size := _SIZES.get(entry.ifa_addr.sa_family)):
-                held = IpAddress.unpack(bytes(ffi.buffer(entry.ifa_addr, size)))
-                if held.host == address.host:
-                    label = os.fsdecode(ffi.string(entry.ifa_name))
-                    return label.partition(":")[0]  # an alias is eth0:1
+                address, netmask = (
+                    IpAddress.unpack(bytes(ffi.buffer(raw, size)))
+                    for raw in (entry.ifa_addr, entry.ifa_netmask)
+                )
+                label = os.fsdecode(ffi.string(entry.ifa_name))  # an alias is eth0:1
+                yield InterfaceAddress(label.partition(":")[0], address, netmask.ip)
             entry = entry.ifa_next
-        return None
     finally:
         lib.freeifaddrs(head[0])
+
+
+def interface_of(address: IpAddress) -> str | None:
+    """The name of the network interface that holds this local address."""
+    holders = (each for each in interface_addresses() if each.address.host == address.host)
+    return next((each.interface for each in holders), None)

@@ -21,10 +21,9 @@ from ibpy._errors import NotSupported, Timeout, VerbsError
 from ibpy._rdmacm.address import GidAddress, IpAddress
 from ibpy._runtime import NO_SOURCE, WaitQueue, poller_for
 from ibpy.verbs import Gid, Path
-from ibpy.verbs._internal import GBPS_BY_CODE, MTU_BY_CODE, Library, Resource, ffi, lib, make
+from ibpy.verbs._internal import GBPS_BY_CODE, MTU_BY_CODE, SYSFS, Library, Resource, ffi, lib, make
 
 DEVICE_NODE = File("/dev/infiniband/rdma_cm")
-KERNEL_DEVICES = File("/sys/class/infiniband")
 
 _MAX_MILLISECONDS = 2**31 - 1
 _JOIN_ADDRESS_AND_FLAGS = 0b11
@@ -113,7 +112,7 @@ def _load() -> Library:
 
 def require(device: str | None = None) -> Library:
     """Raises `Unavailable`, with the reason, unless rdma_cm is there and knows this device."""
-    if device is not None and not os.access(f"{KERNEL_DEVICES}/{device}", os.F_OK):
+    if device is not None and not os.access(f"{SYSFS}/{device}", os.F_OK):
         raise Unavailable(
             errno.ENODEV, f"rdma_cm does not know {device}, which is not the kernel's"
         )

@@ -46,7 +46,8 @@ async def resolve_route(request: PathRequest, deadline: float) -> Path:
         remote = IpAddress(dgid.ip, ifindex=local.ifindex if local else 0)
 
     with Id(space) as cm_id:
-        cm_id.set_option(Option.TYPE_OF_SERVICE, request.traffic_class)
+        if request.traffic_class is not None:  # or else the kernel applies default_roce_tos
+            cm_id.set_option(Option.TYPE_OF_SERVICE, request.traffic_class)
         if local:
             cm_id.bind(local)
         await resolve(cm_id, remote, deadline)
@@ -101,7 +102,7 @@ def source_address(port: Port, peer: Gid, source: Gid | None = None) -> IpAddres
     return IpAddress(entry.gid.ip, ifindex=entry.ifindex)
 
 
-def route_of(cm_id: Id, port: Port, traffic_class: int = 0) -> Path:
+def route_of(cm_id: Id, port: Port, traffic_class: int | None = None) -> Path:
     """The path of a resolved identifier. On iWARP it is made up of the two IP addresses."""
     if path := cm_id.path:
         # On RoCE the kernel keeps a MAC address where the LIDs would be.
@@ -111,7 +112,7 @@ def route_of(cm_id: Id, port: Port, traffic_class: int = 0) -> Path:
         sgid=Gid(cm_id.source.ip),
         sl_source="route",
         mtu=port.query().active_mtu,
-        traffic_class=traffic_class,
+        traffic_class=traffic_class or 0,
     )
 
 

@@ -9,6 +9,7 @@ from contextlib import closing
 from ibpy._rdmacm import IpAddress, Unavailable
 from ibpy.cm._builder import ConnectionBuilder
 from ibpy.cm._connection import log
+from ibpy.cm._devices import SharedDevice
 from ibpy.cm._errors import message_of
 from ibpy.cm._provider import Acceptor, Provider
 from ibpy.cm._settings import Settings
@@ -24,6 +25,8 @@ class Acceptors:
         self, addresses: list[IpAddress], providers: Sequence[Provider], settings: Settings
     ) -> None:
         self.all: list[Acceptor] = []
+        self.devices: dict[Acceptor, SharedDevice] = {}
+        """For those that can serve on one device alone."""
         self.fallback_reason: str | None = None
         self._providers = providers
         self._settings = settings
@@ -40,7 +43,13 @@ class Acceptors:
 
     def close(self) -> None:
         while self.all:
-            self.all.pop().close()
+            self.remove(self.all[-1])
+
+    def remove(self, acceptor: Acceptor) -> None:
+        acceptor.close()
+        if claim := self.devices.pop(acceptor, None):
+            claim.close()
+        self.all.remove(acceptor)
 
     def _open_all(self, addresses: list[IpAddress]) -> None:
         """A name may stand for addresses that this host lacks; one that works is enough."""
@@ -61,6 +70,8 @@ class Acceptors:
                 builder.require_usable(provider)
                 for acceptor in provider.listen(builder, address, self.all[first:]):
                     self.all.append(acceptor)
+                    if builder.device and (self._settings.device or not address.ip.is_unspecified):
+                        self.devices[acceptor] = SharedDevice(builder.device)
             except Unavailable as error:
                 if provider is self._providers[-1] and len(self.all) == first:
                     raise

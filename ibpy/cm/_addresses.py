@@ -32,6 +32,8 @@ def split(address: Address, *, lowest_port: int) -> tuple[str, int]:
             f'an address is (host, port), "host:port" or "[IPv6]:port", not {quoted(address)}'
         )
     name = "" if host is None else str(host).strip().removeprefix("[").removesuffix("]")
+    if not isinstance(address, str) and len(address) == 4 and address[3] and "%" not in name:
+        name += f"%{parse_int('a scope', address[3], 0, 2**32 - 1)}"
     return name, parse_int("a port", port, lowest_port, 65535)
 
 
@@ -51,7 +53,10 @@ def literal(host: str, port: int) -> list[IpAddress]:
 def local(source: str) -> IpAddress:
     found = literal(str(source).strip(), 0)
     if not found or not (found[0].ip.is_loopback or interface_of(found[0])):
-        raise InvalidArgument(f"source must be an IP address of this host, not {quoted(source)}")
+        hint = f"; {why}" if found and (why := lacks_scope(found[0])) else ""
+        raise InvalidArgument(
+            f"source must be an IP address of this host, not {quoted(source)}{hint}"
+        )
     return found[0]
 
 
@@ -65,6 +70,13 @@ def look_up(host: str, port: int) -> list[IpAddress]:
         cause = getattr(error, "strerror", "not a host name")
         raise Unreachable(errno.ENOENT, f"cannot resolve {quoted(host)}: {cause}") from None
     return list(dict.fromkeys(from_socket(entry[4]) for entry in found))
+
+
+def lacks_scope(address: IpAddress) -> str | None:
+    """What to tell whoever gave a link-local address without its interface."""
+    if address.ip.version == 6 and address.ip.is_link_local and not address.ifindex:
+        return f"a link-local address needs its interface, as in {address.ip}%eth0"
+    return None
 
 
 def from_socket(address: tuple[Any, ...]) -> IpAddress:
@@ -90,4 +102,5 @@ def source_for(destination: IpAddress) -> IpAddress:
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise
-        raise Unreachable(error.errno, f"cannot reach {destination}: {error.strerror}") from None
+        cause = lacks_scope(destination) or error.strerror
+        raise Unreachable(error.errno, f"cannot reach {destination}: {cause}") from None

@@ -32,6 +32,8 @@ class ConnectionBuilder:
         self.settings = settings
         self.timer = timer or HandshakeTimer(None)
         self.fallback_reason: str | None = None
+        self.has_request = False
+        """On a listener: the client has made a valid request, and proved any secret."""
         self.setup_thread: threading.Thread | None = None
         self._owned: list[Resource] = []
         self._device: Device | None = None
@@ -43,10 +45,6 @@ class ConnectionBuilder:
         if self._device is None and self.settings.device is not None:
             self.use_device(self.settings.device)
         return self._device
-
-    @property
-    def is_prepared(self) -> bool:
-        return self._connection is not None
 
     def require_usable(self, provider: Provider) -> None:
         if self.settings.key is not None and not provider.checks_secret:
@@ -72,6 +70,7 @@ class ConnectionBuilder:
         conn.fallback_reason = self.fallback_reason
         conn.peer = peer.host, peer.port
         if request is not None:
+            self.has_request = True
             conn.private_data, conn.reply = request, self.settings.private_data
         if is_new and (setup := self.settings.setup):
             if request is None:

@@ -31,7 +31,7 @@ def connect(
     timeout: float | None = 10.0,
     source: str | None = None,
     secret: BytesLike | str | None = None,
-    traffic_class: int = 0,
+    traffic_class: int | None = None,
     **queues: Unpack[QueueOptions],
 ) -> Connection:
     """Connects to a listener, and returns once the queue pair can send.
@@ -45,7 +45,7 @@ def connect(
         timeout: seconds for everything together, or None. The SA may take up to half of it.
         source: the local IP address to connect from.
         secret: the listener's secret. Only the socket provider can check one.
-        traffic_class: the IP type of service. The SL follows from it.
+        traffic_class: the IP type of service, by default the site's. The SL follows from it.
         **queues: see `QueueOptions`.
 
     Raises:
@@ -73,7 +73,7 @@ async def connect_async(
     timeout: float | None = 10.0,
     source: str | None = None,
     secret: BytesLike | str | None = None,
-    traffic_class: int = 0,
+    traffic_class: int | None = None,
     **queues: Unpack[QueueOptions],
 ) -> Connection:
     """As `connect`, without blocking the event loop. Cancelling it releases everything."""

@@ -11,11 +11,11 @@ from pathlib import Path as File
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ibpy import verbs
-from ibpy._errors import VerbsError
+from ibpy._errors import NoDevice, VerbsError
 from ibpy._rdmacm import IpAddress, interface_of
-from ibpy._runtime import PerProcess
-from ibpy.verbs import Device, DeviceInfo, Gid, GidEntry, Port, Transport
-from ibpy.verbs._internal import Resource
+from ibpy._runtime import PerProcess, WaitQueue
+from ibpy.verbs import Device, DeviceInfo, Gid, GidEntry, Port
+from ibpy.verbs._internal import SYSFS, Resource
 
 _IPOIB_ADDRESS_SIZE = 20
 
@@ -51,11 +51,17 @@ class SharedDevice(Resource):
 
     def __init__(self, wanted: Device | str | None) -> None:
         pool = _pool.value
+        self.waiters = WaitQueue()
+        """Woken when the device fails, and by `close`."""
         with pool.lock:
             self.device = wanted if isinstance(wanted, Device) else pool.open(wanted)
             with self._creating(self.device):
                 self._adopt(f"a claim on {self.device}")
                 pool.users.get(self.device, set()).add(id(self))
+                self.waiters.sources = self.device._event_sources
+
+    def _wake(self) -> None:
+        self.waiters.wake_all()
 
     def _free(self) -> None:
         pool = _pool.value
@@ -64,6 +70,14 @@ class SharedDevice(Resource):
                 users.discard(id(self))
                 if not users:
                     self.device.close()
+
+
+def exists(name: str) -> bool:
+    try:
+        verbs.open(name).close()
+    except VerbsError as error:
+        return not isinstance(error, NoDevice)
+    return True
 
 
 def port_name(port: Port) -> str:
@@ -79,16 +93,23 @@ def port_with(address: IpAddress) -> str | None:
     # RoCE lists the address itself, iWARP only the interface, and InfiniBand neither.
     open_first = sorted(verbs.devices(), key=lambda info: not _pool.value.find(info.name))
     for name, entry in _gids_of(open_first):
-        if entry.gid == gid:
+        if entry.gid == gid and entry.ifindex in (0, ifindex):
             return name
         if entry.ifindex == ifindex or entry.gid.guid == guid:
             on_interface = on_interface or name
     return on_interface
 
 
-def iwarp_interfaces() -> set[int]:
-    iwarp = [info for info in verbs.devices() if info.transport is Transport.IWARP]
-    return {entry.ifindex for _, entry in _gids_of(iwarp)}
+def iwarp_interfaces() -> set[str]:
+    """From sysfs, since rdma_cm also uses the devices that this process cannot open."""
+    names = set()
+    for device in File(SYSFS).glob("*"):
+        with suppress(OSError):
+            if (device / "node_type").read_text().endswith("RNIC\n"):
+                names |= {
+                    file.read_text().strip() for file in device.glob("ports/*/gid_attrs/ndevs/0")
+                }
+    return names
 
 
 def _gids_of(devices: list[DeviceInfo]) -> Iterator[tuple[str, GidEntry]]:

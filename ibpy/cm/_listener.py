@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import weakref
 from contextlib import closing
@@ -63,9 +64,11 @@ def listen(
     deadline_after(handshake_timeout, "handshake_timeout")
     if settings.device is not None:
         with closing(ConnectionBuilder(settings)) as trial:  # what no client could get fails now
-            trial.make_qp(settings.partition)
+            trial.make_qp(settings.partition(trial.use_device(settings.device)))
     addresses = _addresses.look_up(host, port)
     failure = f"cannot listen on {addresses[0]}"
+    if why := _addresses.lacks_scope(addresses[0]):
+        raise VerbsError(errno.EINVAL, f"{failure}: {why}")
     with system_errors(failure):
         try:
             acceptors = Acceptors(addresses, providers, settings)
@@ -106,6 +109,7 @@ class Listener:
         Raises:
             Timeout: no client connected in time.
             ClosedError: the listener is closed, or was closed meanwhile.
+            NoDevice: the one device that it serves on was removed.
         """
         server = self._server
         conn = server.waiters.wait(server.take, deadline_after(timeout))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from ibpy._errors import Error
+from ibpy._errors import ClosedError, Error
 from ibpy._runtime import deadline_after, run_in_background, sleep
 from ibpy.cm._provider import Link
 from ibpy.verbs import EventType, QPState, QueuePair, Status, Transport
@@ -16,10 +16,10 @@ CLOSED_HERE = "closed at this end"
 
 # A disconnect takes another way than the data, so either may overtake the other by this long.
 _GRACE = 0.1
-# A failure shows in a completion that may never be polled, or in an event that not every device
-# raises. So each queue pair is queried too, but all of them together only so often.
-_MIN_QUERY_INTERVAL, _MAX_QUERIES_PER_SECOND = 0.5, 200
-_UNKNOWN_CAUSE = "it is in the error state, as after a request that broke a key or a limit"
+# A failure may show only in a completion, which the user may never poll. So the monitors look at
+# their CQs too, but all of them together only so often.
+_MIN_POLL_INTERVAL, _MAX_POLLS_PER_SECOND = 0.5, 200
+_UNKNOWN_CAUSE = "it was moved to ERR, or a request from the peer broke a key or a limit"
 
 
 class Monitor(Resource):
@@ -35,7 +35,7 @@ class Monitor(Resource):
         with self._creating(qp):
             self._adopt(f"the connection of {qp}")
             qp_observers[self._key_of_qp] = self
-            link.waiters.sources += (qp.pd.device._event_source,)
+            link.waiters.sources += qp.pd.device._event_sources
             run_in_background(_watch(weakref.ref(self), link))
 
     def qp_failed(self, code: Status | EventType, description: str) -> None:
@@ -49,14 +49,14 @@ class Monitor(Resource):
             return None
         return self._explanation or self._diagnose()[1]
 
-    def _has_ended(self) -> bool:
-        with suppress(Error):
-            self._link_ending = self._link_ending or self._link.ended()
-        return self.closed or self._qp_failed or self._link_ending is not None
+    def _has_ended(self, link_ending: str | None) -> bool:
+        self._link_ending = self._link_ending or link_ending
+        return self._qp_failed or self._link_ending is not None
 
-    def _query_qp(self) -> None:
-        with suppress(Error):
-            self._qp_failed |= self._qp.state is QPState.ERR
+    def _look_for_failures(self) -> None:
+        """The completions stay for the user's next poll."""
+        with suppress(Error), self._hold():
+            self._qp._rescue_completions()
 
     def _may_learn_more(self) -> bool:
         """Flushing at once could report a delivered message as lost, or miss why it failed."""
@@ -70,21 +70,29 @@ class Monitor(Resource):
     def _finish(self) -> None:
         """Flushes the queues, so that nobody waits for a message that cannot come."""
         with suppress(Error), self._hold():
-            self._has_ended()
-            self._query_qp()
-            with suppress(Error):  # either may hold the cause
+            self._has_ended(_ending_of(self._link))
+            self._look_for_failures()
+            with suppress(Error):
                 self._qp.pd.device._read_events()
-                self._qp._rescue_completions()
+                self._qp_failed |= self._qp.state is QPState.ERR
             reason, self._explanation = self._diagnose()
             with suppress(Error):
                 self._qp.modify(QPState.ERR)
             self._on_end(reason)
             self._link.close()
 
+    def _is_iwarp(self) -> bool:
+        return self._qp.pd.device.transport is Transport.IWARP
+
+    def _flush_the_rest(self) -> None:
+        """siw flushes once, as its QP fails, and never completes what is posted just after."""
+        with suppress(Error):
+            self._qp._flush(0)
+
     def _diagnose(self) -> tuple[str, str]:
         """Why the connection is over, and what to say of a request that failed for that."""
         ending, (code, cause) = self._link_ending, self._cause or (None, _UNKNOWN_CAUSE)
-        on_iwarp = self._qp.pd.device.transport is Transport.IWARP  # a disconnect fails its QP
+        on_iwarp = self._is_iwarp()  # a disconnect fails its QP
         is_effect = code is Status.RETRY_EXC_ERR or (not code and (on_iwarp or not self._qp_failed))
         if ending and is_effect:
             return ending, f"the peer at {self._peer} has left ({ending}); make a new connection"
@@ -102,20 +110,31 @@ class Monitor(Resource):
         self._link.close()
 
 
-async def _watch(reference: weakref.ref[Monitor], link: Link) -> None:
-    """Holds the monitor only weakly, so that a connection that is dropped closes."""
+def _ending_of(link: Link) -> str | None:
+    with suppress(ClosedError):
+        return link.ended()
+    return None
 
-    def ask(method: Callable[[Monitor], bool | None], if_gone: bool = False) -> bool | None:
+
+async def _watch(reference: weakref.ref[Monitor], link: Link) -> None:
+    """Holds the monitor only weakly and briefly, so that a connection that is dropped closes."""
+
+    def ask(method: Callable[[Monitor], bool | None]) -> bool | None:
         monitor = reference()
-        return (if_gone if monitor is None or monitor.closed else method(monitor)) or None
+        return None if monitor is None or monitor.closed else method(monitor)
+
+    def is_over() -> bool | None:
+        ending = _ending_of(link)
+        return ask(lambda monitor: monitor._has_ended(ending)) is not False or None
 
     while True:
-        interval = max(_MIN_QUERY_INTERVAL, len(qp_observers) / _MAX_QUERIES_PER_SECOND)
-        if await link.waiters.until(
-            lambda: ask(Monitor._has_ended, True), deadline_after(interval)
-        ):
+        interval = max(_MIN_POLL_INTERVAL, len(qp_observers) / _MAX_POLLS_PER_SECOND)
+        if await link.waiters.until(is_over, deadline_after(interval)):
             break
-        ask(Monitor._query_qp)
+        ask(Monitor._look_for_failures)
     if ask(Monitor._may_learn_more):
         await sleep(_GRACE)
     ask(Monitor._finish)
+    if ask(Monitor._is_iwarp):
+        await sleep(_GRACE)  # for the device's own flush
+        ask(Monitor._flush_the_rest)

@@ -70,7 +70,7 @@ class Acceptor(Protocol):
         """Readable while a client waits."""
 
     def take(self) -> ConnectRequest | None:
-        """Never blocks."""
+        """Never blocks. Raises NoDevice if its device has gone."""
 
     def close(self) -> None: ...
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections import deque
 from time import monotonic
 from typing import NamedTuple
 
-from ibpy._errors import ClosedError, Error, Timeout
+from ibpy._errors import ClosedError, Error, NoDevice, Timeout
 from ibpy._rdmacm import Unavailable
-from ibpy._runtime import WaitQueue, deadline_after, is_readable, run_in_background, sleep
+from ibpy._runtime import WaitQueue, deadline_after, is_readable, run_in_background, sleep, workers
 from ibpy._text import printable
 from ibpy.cm._acceptors import Acceptors
 from ibpy.cm._builder import ConnectionBuilder
 from ibpy.cm._connection import Connection, log
+from ibpy.cm._devices import SharedDevice, exists
 from ibpy.cm._errors import ConnectError, Reject, closing_on_failure, message_of
 from ibpy.cm._provider import SILENCE_WHEN_FULL, Acceptor, ConnectRequest
 from ibpy.cm._settings import Settings
@@ -46,6 +48,7 @@ class Server:
         self._pid = os.getpid()
         self._lock = threading.RLock()  # a finalizer may stop it at any point
         self._stopped = False
+        self._last_loss = ""
         self._handshakes: dict[ConnectRequest, _Handshake] = {}
         self._established: deque[Connection] = deque()
         self._room = WaitQueue()
@@ -55,15 +58,20 @@ class Server:
         return self._stopped or self._pid != os.getpid()
 
     def start(self) -> None:
-        for acceptor in self.acceptors.all:
+        for acceptor in self.acceptors.all.copy():
             run_in_background(self._serve(acceptor))
+        for acceptor, claim in self.acceptors.devices.copy().items():
+            run_in_background(self._watch_device(acceptor, claim))
 
     def take(self) -> Connection | None:
         self._require_open()  # before the lock, which a forked child may find held
         with self._lock:
             self._require_open()
             if not self._established:
-                return None
+                if self.acceptors.all:
+                    return None
+                why = f"{self._last_loss}, so the listener on {self.address} can serve nobody"
+                raise NoDevice(errno.ENODEV, f"{why}; listen again")
             self._room.wake_all()
             return self._established.popleft()
 
@@ -108,9 +116,28 @@ class Server:
                     self._drop_longest_silent()
             except ClosedError:
                 return
+            except NoDevice as error:
+                self._lose(acceptor, message_of(error))
             except OSError as error:  # out of descriptors or memory
                 log.warning("cannot take a client on %s: %s", self.address, message_of(error))
                 await sleep(_PAUSE_AFTER_ERROR)
+
+    async def _watch_device(self, acceptor: Acceptor, claim: SharedDevice) -> None:
+        """A device that has only failed may be opened afresh for a later client."""
+        device = claim.device
+        await claim.waiters.until(lambda: claim.closed or device._events.device_failed or None)
+        if claim.closed:
+            return
+        claim.close()  # the kernel finishes a removal only once everybody has closed the device
+        if device is self._settings.device or not await workers.call(exists, device.name):
+            self._lose(acceptor, device._events.failure)
+
+    def _lose(self, acceptor: Acceptor, why: str) -> None:
+        with self._lock:
+            if acceptor in self.acceptors.all:
+                self._last_loss = why
+                self.acceptors.remove(acceptor)
+        self.waiters.wake_all()
 
     def _take_request(self, acceptor: Acceptor) -> None:
         with self._lock:
@@ -123,7 +150,7 @@ class Server:
     def _drop_longest_silent(self) -> None:
         """Silent is whoever has not yet made a valid request."""
         for request, (builder, started) in self._handshakes.copy().items():
-            if not builder.is_prepared and monotonic() - started >= SILENCE_WHEN_FULL:
+            if not builder.has_request and monotonic() - started >= SILENCE_WHEN_FULL:
                 self._report(request, Timeout("it was silent while other clients waited"))
                 del self._handshakes[request]
                 request.link.close()

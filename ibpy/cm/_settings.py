@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
 from ibpy.cm._private_data import BytesLike
-from ibpy.verbs import CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue
-from ibpy.verbs._internal import expect, parse_pkey
+from ibpy.verbs import CompletionQueue, Device, Path, ProtectionDomain, SharedReceiveQueue
+from ibpy.verbs._internal import expect, mtu_code, parse_pkey, site
 
 if TYPE_CHECKING:
     from ibpy.cm._connection import Connection
@@ -42,6 +42,12 @@ class QueueOptions(TypedDict, total=False):
     pkey: int | str | None
     sl: int | None
     """Overrides the service level that the SA or the route gives."""
+    mtu: int | None
+    """The largest path MTU that this end takes. rdma_cm cannot lower its route's."""
+    ack_timeout: int | None
+    """4.096 µs * 2 ** n. By default it follows from the path."""
+    flow_label: int | None
+    """For what this end sends. On RoCE v2 it decides the UDP source port, and so the ECMP path."""
 
 
 @dataclass(repr=False)
@@ -50,7 +56,7 @@ class Settings:
     private_data: bytes
     device: Device | str | None
     secret: BytesLike | str | None
-    traffic_class: int = 0
+    traffic_class: int | None = None
 
     pd: ProtectionDomain | None = None
     send_cq: CompletionQueue | None = None
@@ -66,20 +72,36 @@ class Settings:
     rnr_retry: int = 7
     pkey: int | str | None = None
     sl: int | None = None
+    mtu: int | None = None
+    ack_timeout: int | None = None
+    flow_label: int | None = None
 
     def __post_init__(self) -> None:
         if self.setup is not None:
             check_callback("setup", self.setup)
-        in_range("traffic_class", self.traffic_class, 0, 255)
         in_range("retry_count", self.retry_count, 0, 7)
         in_range("rnr_retry", self.rnr_retry, 0, 7)
         for name in ("max_send_wr", "max_recv_wr"):
             in_range(name, getattr(self, name), 0, 2**31 - 1)
-        if self.sl is not None:
-            in_range("sl", self.sl, 0, 15)
-        self.partition = None if self.pkey is None else parse_pkey(self.pkey)
+        for name, largest in _OPTIONAL_NUMBERS.items():
+            if (value := getattr(self, name)) is not None:
+                in_range(name, value, 0, largest)
+        if self.mtu is not None:
+            mtu_code(self.mtu)
+        self.sl = site.sl() if self.sl is None else self.sl
+        if self.traffic_class is None:
+            self.traffic_class = site.traffic_class()
+        self._partition = None if self.pkey is None else parse_pkey(self.pkey)
         self.key = self._check_secret()
         self._follow_resources()
+
+    def partition(self, device: Device) -> int | None:
+        return self._partition or site.pkey(device.port)
+
+    def override(self, path: Path) -> Path:
+        if self.flow_label is not None:
+            path = replace(path, flow_label=self.flow_label)
+        return path if self.sl is None else replace(path, sl=self.sl, sl_source="override")
 
     def _check_secret(self) -> bytes | None:
         if self.secret is None:
@@ -116,6 +138,7 @@ class Settings:
             self.device = device
 
 
+_OPTIONAL_NUMBERS = {"traffic_class": 255, "sl": 15, "ack_timeout": 31, "flow_label": 0xFFFFF}
 _RESOURCES: dict[str, type] = {
     "pd": ProtectionDomain,
     "send_cq": CompletionQueue,

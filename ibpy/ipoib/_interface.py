@@ -54,7 +54,7 @@ class Interface:
         addresses: IPv4 and IPv6 addresses, each with its prefix length.
         netns: The network namespace to make it in: a name, a path or a `Namespace`.
         mtu: By default the most that the link carries.
-        pkey: The partition. By default the port's first.
+        pkey: The partition. By default the site's, or else the port's first.
         qkey: Keeps links on one RoCE network apart: only nodes with equal keys hear each other.
         sl: Overrides the service level of every path.
         mode: "connected" uses RC between ibpy nodes, for an MTU of up to 65520. The default is

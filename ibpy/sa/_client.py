@@ -400,8 +400,8 @@ class SAClient:
 
 
 def _leads_to(destination: Destination, key: Key, path: Path) -> bool:
-    if destination.name:
-        return parse_destination(key[0]) == destination
+    if parse_destination(key[0]) == destination:
+        return True
     if destination.gid:
         return destination.gid == path.dgid
     return destination.guid == path.dgid.guid if destination.guid else destination.lid == path.dlid

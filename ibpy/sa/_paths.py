@@ -103,8 +103,9 @@ class PathLookup:
                 raise
             hint = _IP_HINT if gid and gid.ip.version == 4 else ""
             raise NoPath(f"the SA knows no path to {query}{hint}", error.status) from None
-        if (gid and path.dgid != gid) or (lid and path.dlid != lid):
-            raise SAError(f"asked for a path to {query}, the SA gave one to {path.dgid}")
+        if lid and path.dlid != lid:
+            raise SAError(f"asked for a path to {query}, the SA gave one to LID {path.dlid}")
+        # Its DGID may differ from the one asked for, as it does for an alias or through a router.
         self.cache.put(self.key, path)
         return path
 

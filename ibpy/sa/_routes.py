@@ -74,7 +74,7 @@ class Routes:
             dgid,
             pkey=pkeys[port.pkey_index(wanted["pkey"]) if "pkey" in wanted else 0],
             # rdma_cm has one value for both: the IP type of service.
-            traffic_class=wanted.get("traffic_class", wanted.get("qos_class", 0)),
+            traffic_class=wanted.get("traffic_class", wanted.get("qos_class")),
             service_id=wanted.get("service_id"),
         )
         path = request.default_path()

@@ -1,9 +1,12 @@
 """What other packages of ibpy may use of `verbs`, beyond its public names."""
 
+from ibpy.verbs._addressing import site
 from ibpy.verbs._addressing.path_cache import Key, PathCache
 from ibpy.verbs._addressing.resolver import PathRequest
+from ibpy.verbs._addressing.routing import with_site_sl
 from ibpy.verbs._devices.inventory import describe, interface_of
-from ibpy.verbs._devices.loader import HOW_TO_GET_A_DEVICE, is_embedded
+from ibpy.verbs._devices.loader import HOW_TO_GET_A_DEVICE, SYSFS, is_embedded
+from ibpy.verbs._devices.port import is_foreign
 from ibpy.verbs._devices.selection import prove_usable
 from ibpy.verbs._failures import MEMLOCK_FIX, make, qp_observers
 from ibpy.verbs._identifiers import (
@@ -29,6 +32,7 @@ __all__ = [
     "LINK_LOCAL_PREFIX",
     "MEMLOCK_FIX",
     "MTU_BY_CODE",
+    "SYSFS",
     "GidLike",
     "Key",
     "Library",
@@ -42,6 +46,7 @@ __all__ = [
     "format_guid",
     "interface_of",
     "is_embedded",
+    "is_foreign",
     "lib",
     "make",
     "mtu_code",
@@ -51,4 +56,6 @@ __all__ = [
     "qp_observers",
     "rate_code",
     "same_partition",
+    "site",
+    "with_site_sl",
 ]

@@ -66,6 +66,6 @@ struct rdma_ud_param *shim_event_group(struct rdma_cm_event *);
 const char *shim_context_name(struct ibv_context *);
 
 /* libc, to learn which interface holds an address without loading a netlink library. */
-struct ifaddrs { struct ifaddrs *ifa_next; char *ifa_name; struct sockaddr *ifa_addr; ...; };
+struct ifaddrs { struct ifaddrs *ifa_next; char *ifa_name; struct sockaddr *ifa_addr, *ifa_netmask; ...; };
 int getifaddrs(struct ifaddrs **);
 void freeifaddrs(struct ifaddrs *);

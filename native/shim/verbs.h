@@ -17,7 +17,7 @@ enum ibv_transport_type { ... };
 
 union ibv_gid { uint8_t raw[16]; ...; };
 
-struct ibv_device { enum ibv_transport_type transport_type; char name[...]; ...; };
+struct ibv_device { enum ibv_transport_type transport_type; char name[...], dev_path[...]; ...; };
 struct ibv_context { int async_fd; int num_comp_vectors; ...; };
 struct ibv_pd { ...; };
 struct ibv_mr { uint32_t lkey; uint32_t rkey; ...; };

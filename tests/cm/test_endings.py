@@ -22,8 +22,7 @@ def test_a_failed_queue_pair_disconnects_both_ends_with_the_cause(net, polls):
     if polls:
         client.send_cq.wait(1, PATIENCE, check=False)
     reasons = [conn.wait_disconnect(PATIENCE) for conn in (client, server)]
-    if client.device.transport is ibpy.Transport.IWARP:  # a write completes once it is sent
-        assert "the queue pair failed" in reasons[1]
+    if client.device.transport is ibpy.Transport.IWARP:  # siw tells neither end why
         return
     assert "the queue pair failed: RDMA_WRITE failed with REM_ACCESS_ERR" in reasons[0]
     assert "the queue pair failed" in reasons[1]

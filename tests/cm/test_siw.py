@@ -1,13 +1,17 @@
-"""siw's listener answers a connect before it watches the socket."""
+"""siw's races: it answers a connect before it watches the socket, and it flushes only once."""
 
+import contextlib
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
 import ibpy.cm
+from ibpy._runtime import run_in_background
 from tests.processes import forked
+from tests.waiting import eventually
 
 from .support import PATIENCE
 
@@ -49,3 +53,27 @@ def test_a_first_message_reaches_a_listener_that_its_client_preempts(siw, preemp
         address = server.recv()
         with forked(greet) as (_, client):
             assert client.recv() == "all were read"
+
+
+@pytest.mark.guest
+def test_what_is_posted_after_siw_has_flushed_and_before_ibpy_knows_is_flushed_too(siw):
+    client, server = siw.pair(setup=None)
+    held, release = threading.Event(), threading.Event()
+
+    async def hold_up_the_monitor():
+        held.set()
+        release.wait(PATIENCE)
+
+    run_in_background(hold_up_the_monitor())
+    try:
+        held.wait(PATIENCE)
+        server.close()
+        eventually(lambda: client.qp.state is ibpy.QPState.ERR)
+        for _ in range(5):
+            with contextlib.suppress(ibpy.VerbsError):  # siw refuses some, having queued them
+                client.qp.post_send(b"late")
+        posted = client.qp.max_send_wr - client.qp.send_room
+    finally:
+        release.set()
+    flushed = client.send_cq.wait(posted, PATIENCE, check=False)
+    assert {done.status for done in flushed} == {ibpy.Status.WR_FLUSH_ERR}

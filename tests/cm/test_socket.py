@@ -12,7 +12,7 @@ import ibpy
 import ibpy.cm
 from ibpy import Gid, GidEntry, GidType
 from ibpy._paths import resolver
-from ibpy.cm._providers.socket.exchange import pair_gids
+from ibpy.cm._providers.socket.exchange import require_pairs
 from ibpy.cm._providers.socket.messages import PortGid
 from ibpy.lab.soft import PortSpec, SoftFabric
 from tests.lab.soft.support import without_rdma_cm
@@ -203,13 +203,13 @@ def test_the_first_offered_gid_of_a_kind_that_the_listener_has_wins():
         PortGid(1, Gid("fe80::1")),
     ]
     ours = entries((GidType.ROCE_V1, "fe80::2"), (GidType.ROCE_V2, "2001:db8::2"))
-    assert pair_gids(ours, offered) == (ours[1], 1)
+    assert require_pairs(ours, offered)[0] == (ours[1], Gid("2001:db8::1"), 1)
 
 
 def test_gids_that_cannot_talk_are_listed():
     words = r"client has 192.0.2.1 \(RoCE v2\), the listener fe80::2 \(IB\)"
     with pytest.raises(ibpy.cm.HandshakeError, match=words):
-        pair_gids(entries((GidType.IB, "fe80::2")), [PortGid(2, Gid("192.0.2.1"))])
+        require_pairs(entries((GidType.IB, "fe80::2")), [PortGid(2, Gid("192.0.2.1"))])
 
 
 def moves_a_mebibyte_each_way(client, server):

@@ -339,6 +339,15 @@ def test_a_bad_option_is_named(sa, options, words):
         sa.path(7, **options)
 
 
+def test_the_sa_may_answer_with_another_dgid(sa, fake):
+    alias = PathRecord(dgid=gid_of(99), sgid=gid_of(2), dlid=7, mtu=4, pkey=0xFFFF)
+    fake.trick = lambda request: reply(request, alias)
+    assert sa.path(gid_of(7)).dgid == gid_of(99)
+    fake.trick = lambda request: None
+    sa.invalidate(gid_of(7))
+    assert sa.path(gid_of(7)).dgid == gid_of(7)
+
+
 def test_a_bad_field_is_named(sa):
     with pytest.raises(ibpy.InvalidArgument, match="cannot be selected by 'name'; use lid, "):
         sa.table(NodeRecord, name="x")

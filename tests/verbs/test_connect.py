@@ -254,3 +254,36 @@ def test_a_refused_connect_forgets_its_gid_index():
         with pytest.raises(ibpy.StateError):
             qp.connect(before, gid_index=0)
         assert qp.endpoint == before
+
+
+def test_the_environment_gives_the_defaults_and_a_caller_overrides_them(fabric, sa, monkeypatch):
+    for name, value in {"TRAFFIC_CLASS": "8", "SL": "0x3", "PKEY": "8010"}.items():
+        monkeypatch.setenv(f"IBPY_{name}", value)
+    device, _ = fabric({"pkeys": [0xFFFF, 0x8010]})
+    usual, own, datagram = new_qp(device), new_qp(device, pkey=0xFFFF), new_qp(device, QPType.UD)
+    usual.connect(usual.endpoint)
+    own.connect(own.endpoint, sl=0, traffic_class=0)
+    paths = usual.path, datagram._destination_for_post(datagram.endpoint).ah.path, own.path
+    assert [(path.pkey, path.sl, path.traffic_class) for path in paths] == [
+        (0x8010, 3, 8),
+        (0x8010, 3, 8),
+        (0xFFFF, 0, 0),
+    ]
+
+
+def test_the_environments_gid_index_is_used_and_its_partition_only_on_infiniband(monkeypatch):
+    monkeypatch.setenv("IBPY_GID_INDEX", "0")
+    monkeypatch.setenv("IBPY_PKEY", "0x8010")
+    with ibpy.open("soft0") as usual, ibpy.open("soft0", gid_index=1) as own:
+        assert [new_qp(each).endpoint.gid.ip.version for each in (usual, own)] == [6, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("GID_INDEX", "7"), ("GID_INDEX", "x"), ("SL", "16"), ("TRAFFIC_CLASS", "-1"), ("PKEY", "0")],
+)
+def test_a_bad_default_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(f"IBPY_{name}", value)
+    with pytest.raises(ibpy.Error, match=f"IBPY_{name}"), ibpy.open("soft0") as device:  # noqa: PT012
+        qp = new_qp(device)
+        qp.connect(qp.endpoint)

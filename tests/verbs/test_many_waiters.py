@@ -27,7 +27,7 @@ def test_waiters_cost_no_descriptors_and_all_wake(rdma_device_name, shared):
 
     async def main(device):
         channel = device.create_channel() if shared else None
-        cqs = [device.create_cq(1, channel=channel) for _ in range(count)]
+        cqs = [device.create_cq(256, channel=channel) for _ in range(count)]
         before = len(descriptors())
         tasks = await start_waiting(cqs)
         assert len(descriptors()) - before <= 1

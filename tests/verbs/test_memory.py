@@ -1,4 +1,5 @@
 import array
+import errno
 import gc
 import mmap
 import os
@@ -11,6 +12,8 @@ from ibpy import Access, QPType
 from ibpy._conformance.links import EVERY_RIGHT, PATIENCE, deliver, filled, one, pattern
 from ibpy.verbs._memory import bounce
 from ibpy.verbs._memory import region as registration
+from ibpy.verbs._memory.buffers import start_of
+from ibpy.verbs._memory.mappings import why_not_pinned
 from tests.processes import in_fork
 
 
@@ -296,3 +299,24 @@ def test_dmabuf_and_on_demand_requests_reach_the_library(soft_pd, monkeypatch):
     everything = soft_pd.register_address(0, 2**64 - 1)
     assert asked.pop()[1:] == (2**64 - 1, 0, Access.LOCAL_WRITE | Access.ON_DEMAND)
     assert everything[backing.address : backing.address + 8].remote.address == backing.address
+
+
+def test_why_memory_cannot_be_pinned_is_read_from_its_mapping(tmp_path):
+    def why(mapping, writable=True):
+        with memoryview(mapping) as view:
+            return why_not_pinned(start_of(view), len(view), writable)
+
+    (tmp_path / "data").write_bytes(bytes(8192))
+    with (tmp_path / "data").open("r+b") as file, mmap.mmap(file.fileno(), 0) as shared:
+        assert "shared mapping of the file" in why(shared)
+        assert "longer than its file" in why(shared, writable=False)
+    with mmap.mmap(-1, 4096, prot=mmap.PROT_READ) as read_only:
+        assert "mapped read-only" in why(read_only)
+    assert "nothing is mapped at 0x1000" in why_not_pinned(0x1000, 1, False)
+
+
+@pytest.mark.rdma("real")
+def test_memory_that_the_kernel_cannot_pin_is_explained(rdma_device):
+    with pytest.raises(ibpy.VerbsError, match="nothing is mapped at 0x1000") as caught:
+        rdma_device.shared_pd.register_address(0x1000, 4096)
+    assert caught.value.errno == errno.EFAULT

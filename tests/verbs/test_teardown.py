@@ -32,7 +32,8 @@ def nothing_leaks(rdma_device_name):
     before = descriptors(), kernel_objects()
     yield
     gc.collect()
-    assert (descriptors(), kernel_objects()) == before
+    assert descriptors() <= before[0]  # an earlier test's idle threads may have ended meanwhile
+    assert kernel_objects() == before[1]
 
 
 @pytest.mark.usefixtures("nothing_leaks")

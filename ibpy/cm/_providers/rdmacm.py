@@ -5,19 +5,18 @@ from __future__ import annotations
 import dataclasses
 import errno
 import os
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from ibpy import _rdmacm
-from ibpy._errors import Error, VerbsError
+from ibpy._errors import Error, NoDevice, VerbsError
 from ibpy._paths import resolver
 from ibpy._rdmacm import Event, EventType, Id, IpAddress, NoRoute, Option, Parameters, Unavailable
 from ibpy._runtime import WaitQueue, deadline_after, sleep
 from ibpy._text import printable
 from ibpy.cm._builder import ConnectionBuilder
 from ibpy.cm._connection import Connection
-from ibpy.cm._devices import SharedDevice, iwarp_interfaces, port_name
+from ibpy.cm._devices import iwarp_interfaces, port_name
 from ibpy.cm._errors import (
     ConnectError,
     HandshakeError,
@@ -103,7 +102,7 @@ class RdmaCmProvider(Provider):
         self, builder: ConnectionBuilder, address: IpAddress, beside: Sequence[Acceptor]
     ) -> Iterator[Acceptor]:
         _require_usable(builder, address)
-        yield CmAcceptor(address, builder.device)
+        yield CmAcceptor(address, builder)
 
 
 class CmLink:
@@ -132,7 +131,7 @@ class CmLink:
 class CmAcceptor:
     provider = RdmaCmProvider.name
 
-    def __init__(self, address: IpAddress, device: Device | None) -> None:
+    def __init__(self, address: IpAddress, builder: ConnectionBuilder) -> None:
         with closing_on_failure(Id()) as cm_id:
             self._id, self.waiters = cm_id, cm_id.waiters
             cm_id.set_option(Option.ONE_FAMILY_ONLY, 1)
@@ -142,9 +141,13 @@ class CmAcceptor:
                 if error.errno != errno.ENODEV:
                     raise
                 raise Unavailable(error.errno, f"no RDMA device has {address.host}") from None
-            if device:
-                _require_port(cm_id, device)
-            self.holds_tcp_port = self._is_iwarp()
+            if builder.device:
+                _require_port(cm_id, builder.device)
+            if port := _bound_port(cm_id):
+                device = builder.device or builder.use_device(port)
+                self.holds_tcp_port = device.transport is Transport.IWARP
+            else:
+                self.holds_tcp_port = address.ip.is_loopback and bool(iwarp_interfaces())
             cm_id.listen(_KERNEL_BACKLOG)
             self.address = cm_id.source
 
@@ -152,18 +155,15 @@ class CmAcceptor:
         return self._id.fileno()
 
     def take(self) -> CmRequest | None:
-        if (event := self._id.poll()) and event.new_id:
+        event = self._id.poll()
+        if event and event.type is EventType.DEVICE_REMOVAL:
+            raise NoDevice(errno.ENODEV, _ENDINGS[event.type])
+        if event and event.new_id:
             return CmRequest(CmLink(event.new_id), event.new_id.destination, event.parameters)
         return None
 
     def close(self) -> None:
         self._id.close()
-
-    def _is_iwarp(self) -> bool:
-        if not (port := _bound_port(self._id)):
-            return self._id.source.ip.is_loopback and bool(iwarp_interfaces())
-        with SharedDevice(port) as shared:
-            return shared.device.transport is Transport.IWARP
 
 
 @dataclasses.dataclass(eq=False)
@@ -219,7 +219,7 @@ def _require_usable(builder: ConnectionBuilder, address: IpAddress) -> None:
     # rdma_cm hands a loopback address to every iWARP device, which then takes the TCP port and
     # turns each client away, unless it is on the loopback interface itself.
     iwarp = iwarp_interfaces() if address.ip.is_loopback else None
-    if iwarp and socket.if_nametoindex("lo") not in iwarp:
+    if iwarp and "lo" not in iwarp:
         raise Unavailable(
             errno.ENODEV,
             f"rdma_cm cannot use {address.host} beside an iWARP device; use the device's address",
@@ -243,7 +243,8 @@ def _bound_port(cm_id: Id) -> str | None:
 async def _resolve(
     cm_id: Id, builder: ConnectionBuilder, address: IpAddress, source: IpAddress | None
 ) -> None:
-    cm_id.set_option(Option.TYPE_OF_SERVICE, builder.settings.traffic_class)
+    if builder.settings.traffic_class is not None:  # or else the kernel applies the site's
+        cm_id.set_option(Option.TYPE_OF_SERVICE, builder.settings.traffic_class)
     try:
         if source is None and builder.settings.device is not None and not address.ip.is_loopback:
             assert builder.device is not None
@@ -265,15 +266,22 @@ def _adopt_route(cm_id: Id, builder: ConnectionBuilder) -> tuple[Device, Path]:
     device = builder.device or builder.use_device(_bound_port(cm_id))
     _require_port(cm_id, device)
     path = resolver.adopt(cm_id, device.port, settings.traffic_class)
-    if settings.partition is not None and not same_partition(path.pkey, settings.partition):
+    partition = settings.partition(device)
+    if partition is not None and not same_partition(path.pkey, partition):
         raise Unavailable(
             errno.ENODEV,
             f"rdma_cm puts {cm_id.source.host} in partition {path.pkey:#06x}, "
-            f"not in {settings.partition:#06x}",
+            f"not in {partition:#06x}",
         )
-    if settings.sl is not None:
-        path = dataclasses.replace(path, sl=settings.sl, sl_source="override")
-    return device, path
+    # On RoCE the client's port alone decides, and rdma_cm has no way to ask for less.
+    mtu = min(device.port.query().active_mtu, settings.mtu or path.mtu)
+    if path.mtu > mtu and device.transport is not Transport.IWARP:
+        raise Unavailable(
+            errno.EMSGSIZE,
+            f"rdma_cm's route has MTU {path.mtu}, but {port_name(device.port)} takes only {mtu}; "
+            "give both interfaces one MTU, or use the socket provider",
+        )
+    return device, settings.override(path)
 
 
 def _pkey(device: Device, path: Path) -> int | None:
@@ -317,6 +325,10 @@ def _ready(qp: QueuePair, cm_id: Id, depths: tuple[int, int], settings: Settings
         attributes.max_dest_rd_atomic, attributes.max_rd_atomic = depths
         attributes.retry_cnt, attributes.rnr_retry = settings.retry_count, settings.rnr_retry
         attributes.min_rnr_timer = _RNR_WAIT_0_64_MS  # rdma_cm's own is 655 ms
+        if settings.ack_timeout is not None:
+            attributes.timeout = settings.ack_timeout
+        if settings.flow_label is not None:
+            attributes.ah_attr.grh.flow_label = settings.flow_label
         if settings.sl is not None:
             attributes.ah_attr.sl = settings.sl
         qp._modify_raw(attributes, mask)

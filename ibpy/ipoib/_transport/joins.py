@@ -6,11 +6,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING, Protocol
 
+from ibpy._paths import resolver
 from ibpy._rdmacm import Groups, Unavailable
+from ibpy._runtime import run_blocking
 from ibpy.ipoib._wire.addresses import ALL_NODES
 from ibpy.verbs import Gid, Path, Port
 from ibpy.verbs._internal import PathRequest
@@ -97,6 +99,9 @@ class IgmpJoins:
             path = self._igmp.join(group, send_only=send_only)
         else:
             path = PathRequest(self._port, self._source, group).default_path()
+        # A join knows nothing of the site's class and SL, which the route to this host has.
+        own = run_blocking(resolver.resolve(PathRequest(self._port, self._source, self._source)))
+        path = replace(path, traffic_class=own.traffic_class, sl=own.sl, sl_source=own.sl_source)
         self._users[group].add(mgid)
         return Membership(path, self._qkey)
 

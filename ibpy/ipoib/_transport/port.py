@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ibpy.verbs import Device, Feature, GidEntry, LinkLayer
+from ibpy.verbs._internal import site
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class PortAttributes:
         """Raises if the port is not active, has no GID, or is not in the partition."""
         port = device.port
         info = port.require_active()
+        pkey = pkey or site.pkey(port)
         index = port.pkey_index(pkey) if pkey else 0
         infiniband = info.link_layer is LinkLayer.INFINIBAND
         pkey = port._pkey_at(index)

@@ -14,18 +14,16 @@ from ibpy._paths import resolver
 from ibpy._runtime import deadline_after, run_blocking
 from ibpy.lab._doctor.finding import Finding
 from ibpy.verbs import Error, LinkLayer, Port, Transport
-from ibpy.verbs._internal import PathRequest, interface_of, is_embedded
+from ibpy.verbs._internal import PathRequest, interface_of, is_embedded, site
 
 START_A_MANAGER = "start opensm on one host of the subnet, or enable the manager in a switch"
 
-_VARIABLES = "IBPY_TRAFFIC_CLASS", "IBPY_SL", "IBPY_GID_INDEX", "IBPY_PKEY"
-_CONFIGFS = Path("/sys/kernel/config/rdma_cm")
 _TIMEOUT = 3.0
 _ROCE_HEADERS = 104  # rounds up what the kernel takes from an interface's MTU
 
 
 def defaults() -> Iterator[Finding]:
-    for name in _VARIABLES:
+    for name in site.VARIABLES:
         if value := os.environ.get(name, "").strip():
             yield Finding(name, "ok", f"{value}, wherever a program gives no value")
 
@@ -36,7 +34,7 @@ def subnet_manager(check: str, port: Port) -> Finding:
     request = PathRequest(port, gid, gid, dlid=info.lid)
     if not info.sm_lid:
         cause = f"{port} knows of no subnet manager"
-    elif run_blocking(resolver.resolve(request, _TIMEOUT, warn=False)).sl_source == "default":
+    elif run_blocking(resolver.look_up(request, _TIMEOUT)).sl_source == "default":
         cause = f"the subnet manager at LID {info.sm_lid} did not answer, by umad or by rdma_cm"
     else:
         return Finding(check, "ok", f"the one at LID {info.sm_lid} answers")
@@ -48,7 +46,7 @@ def type_of_service(check: str, port: Port) -> Finding:
     """Switches choose RoCE's lossless class by this byte, and a wrong one raises no error."""
     if is_embedded(port.device.name):
         return Finding(check, "ok", "the embedded device has no lossless class")
-    folder = _CONFIGFS / port.device.name
+    folder = Path(site.CONFIGFS, port.device.name)
     file = folder / f"ports/{port.number}/default_roce_tos"
     try:  # The folder exists only while someone has made it. The value outlasts it.
         tos, source = int(file.read_text()), "default_roce_tos"

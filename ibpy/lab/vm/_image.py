@@ -25,7 +25,7 @@ from ibpy.lab.vm._kernel import Kernel, Source
 _FORMAT = 1
 _NEEDED = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "veth", "rdma_rxe")
 _WANTED = (
-    "crc32_generic", "crc32c_generic", "virtio_net", "tun", "dummy", "sch_netem",
+    "crc32_generic", "crc32c_generic", "virtio_net", "tun", "dummy", "sch_netem", "8021q",
     "ib_uverbs", "ib_umad", "rdma_ucm", "siw",
 )  # fmt: skip
 _DECOMPRESSORS = {".xz": ("xz", "xz-utils"), ".zst": ("zstd", "zstd"), ".gz": ("gzip", "gzip")}

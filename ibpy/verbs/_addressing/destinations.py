@@ -12,6 +12,7 @@ from ibpy._errors import Error
 from ibpy._runtime import Workers, run_blocking
 from ibpy.verbs._addressing import resolver
 from ibpy.verbs._addressing.resolver import PathRequest
+from ibpy.verbs._addressing.routing import with_site_sl
 from ibpy.verbs._endpoint import Endpoint
 from ibpy.verbs._path import Path
 from ibpy.verbs._ring import Destination
@@ -79,9 +80,9 @@ class Destinations:
         path = known = paths.cached(request)
         if not known and request.on_infiniband:
             path = run_blocking(paths.resolve(request, POST_TIMEOUT))
-        path = qp._path_to(peer, path=path or request.default_path())
+        path = qp._path_to(peer, path=path or with_site_sl(request.default_path()))
         entry = self._add(peer, _Entry(qp._destination_along(path, peer), generation))
-        if not known and path.sl_source == "default":
+        if not known and path.sl_source not in ("sa", "route"):
             _resolve_later(entry, request)
         return entry.destination
 

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache, cached_property
 from typing import Protocol
 
+from ibpy.verbs._addressing import site
 from ibpy.verbs._devices.port import Port, PortInfo
 from ibpy.verbs._enums import LinkLayer
 from ibpy.verbs._identifiers import DEFAULT_PKEY, Gid
@@ -27,9 +28,13 @@ class PathRequest:
     pkey: int = DEFAULT_PKEY
     mtu: int = 4096
     """The most that the peer takes."""
-    traffic_class: int = 0
-    """The IP type of service, or on InfiniBand the QoS class."""
+    traffic_class: int | None = None
+    """The IP type of service, or on InfiniBand the QoS class. None is the site's."""
     service_id: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.traffic_class is None:
+            object.__setattr__(self, "traffic_class", site.traffic_class())
 
     @cached_property
     def port_info(self) -> PortInfo:
@@ -41,6 +46,9 @@ class PathRequest:
 
     def default_path(self) -> Path:
         """All that is known without asking the fabric."""
+        traffic_class = self.traffic_class
+        if traffic_class is None and not self.on_infiniband:
+            traffic_class = site.default_roce_tos(self.port)
         return Path(
             dgid=self.dgid,
             sgid=self.sgid,
@@ -49,7 +57,7 @@ class PathRequest:
             mtu=min(self.port_info.active_mtu, self.mtu),
             pkey=self.pkey,
             packet_lifetime=_DEFAULT_LIFETIME,
-            traffic_class=self.traffic_class,
+            traffic_class=traffic_class or 0,
         )
 
 

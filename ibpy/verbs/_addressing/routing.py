@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ibpy._errors import InvalidArgument, NotSupported, StateError
+from ibpy.verbs._addressing import site
 from ibpy.verbs._addressing.resolver import PathRequest
 from ibpy.verbs._devices.port import GidEntry, Port, PortInfo, can_reach
 from ibpy.verbs._endpoint import Endpoint
@@ -41,7 +42,11 @@ def pkey_for(port: Port, peer: Endpoint) -> int:
 
 
 def path_request(
-    port: Port, peer: Endpoint, pkey: int | None, gid_index: int | None, traffic_class: int = 0
+    port: Port,
+    peer: Endpoint,
+    pkey: int | None,
+    gid_index: int | None,
+    traffic_class: int | None = None,
 ) -> PathRequest:
     source = source_for(port, port.require_active(), peer.gid, gid_index).gid
     pkey = pkey or pkey_for(port, peer)
@@ -49,6 +54,10 @@ def path_request(
     return PathRequest(
         port, source, peer.gid, dlid=peer.lid, pkey=pkey, mtu=peer.mtu, traffic_class=traffic_class
     )
+
+
+def with_site_sl(path: Path) -> Path:
+    return with_overrides(path, site.sl(), None)
 
 
 def with_overrides(path: Path, sl: int | None, traffic_class: int | None) -> Path:

@@ -7,11 +7,20 @@ import os
 import threading
 from contextlib import suppress
 
-from ibpy._errors import ClosedError, InvalidArgument, NoDevice, NotSupported, VerbsError
-from ibpy._runtime import NO_SOURCE, Source, weak_method
+from ibpy._errors import (
+    ClosedError,
+    InvalidArgument,
+    NoDevice,
+    NotSupported,
+    StateError,
+    VerbsError,
+)
+from ibpy._runtime import Source, weak_method
 from ibpy._text import in_range, printable
+from ibpy.verbs._addressing import site
 from ibpy.verbs._devices.capabilities import Capabilities, Limits
 from ibpy.verbs._devices.events import EventDispatcher, EventStream
+from ibpy.verbs._devices.hotplug import Hotplug
 from ibpy.verbs._devices.loader import open_context
 from ibpy.verbs._devices.port import Port
 from ibpy.verbs._enums import Feature, PortState, Transport
@@ -33,7 +42,8 @@ class Device(Resource):
     """How many interrupt vectors CQs can be spread over."""
 
     _library: Library
-    _event_source = NO_SOURCE
+    _hotplug: Hotplug
+    _event_sources: tuple[Source, ...] = ()
 
     def __init__(self, name: str, port: int | None, gid_index: int | None) -> None:
         self._gid_index = None if gid_index is None else in_range("gid_index", gid_index, 0, 255)
@@ -46,12 +56,15 @@ class Device(Resource):
             self.name, self.guid, self.transport = info.name, info.guid, info.transport
             self.comp_vectors = self._native.num_comp_vectors
             os.set_blocking(self._native.async_fd, False)
-            self._event_source = Source(self._native.async_fd, weak_method(self._read_events))
+            fds = self._native.async_fd, *self._hotplug.fds()
+            self._event_sources = tuple(Source(fd, weak_method(self._read_events)) for fd in fds)
             self._capabilities = Capabilities(self)
             self.limits = self._capabilities.limits
             self._port_number = self._choose_port(port)
             if gid_index is not None:
                 self.port.select_gid()
+            elif self.transport is not Transport.IWARP:  # which has only the one GID
+                self._use_site_gid()
 
     @property
     def ports(self) -> list[Port]:
@@ -121,6 +134,14 @@ class Device(Resource):
             raise InvalidArgument(f"{name} is {number}, but {self} allows at most {limit}")
         return number
 
+    def _use_site_gid(self) -> None:
+        self._gid_index = site.gid_index()
+        if self._gid_index is not None:
+            try:
+                self.port.select_gid()
+            except StateError as error:
+                raise StateError(error.errno, f"IBPY_GID_INDEX: {error.strerror}") from None
+
     def _choose_port(self, wanted: int | None) -> int:
         ports = self.ports
         if wanted is None:
@@ -137,9 +158,11 @@ class Device(Resource):
 
     def _require_working(self) -> None:
         if self._events.device_failed:
-            raise VerbsError(errno.EIO, f"{self} has failed; close it and open it again")
+            raise VerbsError(errno.EIO, f"{self._events.failure}; close it and open it again")
 
     def _free(self) -> None:
-        self._event_source.close()
+        for source in self._event_sources:
+            source.close()
+        self._hotplug.close()
         self._shared_pd = None
         self._destroy_native(self._library, "ibv_close_device")

@@ -64,6 +64,7 @@ class EventDispatcher:
 
     def __init__(self) -> None:
         self.device_failed = False
+        self.failure = ""
         self.overrun: weakref.WeakSet[Resource] = weakref.WeakSet()
         self.drained: set[int] = set()  # the keys of QPs that have had LAST_WQE_REACHED
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
@@ -81,8 +82,10 @@ class EventDispatcher:
                         self.drained.add(taken.subject)
                     subject = device._children.get(taken.subject)
                     self._dispatch(device, _Unread(event_type, None, subject))
-            if taken.type not in (-errno.EAGAIN, -errno.EINTR) and not self.device_failed:
-                self._dispatch(device, _Unread(EventType.DEVICE_FATAL, None, None))  # it is gone
+            is_gone = taken.type not in (-errno.EAGAIN, -errno.EINTR)
+            if (device._hotplug.device_is_gone() or is_gone) and not self.device_failed:
+                self.failure = f"{device} was removed"
+                self._dispatch(device, _Unread(EventType.DEVICE_FATAL, None, None))
 
     def subscribe(self, stream: EventStream) -> None:
         with self._lock:
@@ -93,12 +96,13 @@ class EventDispatcher:
     def _dispatch(self, device: Device, event: _Unread) -> None:
         subject = event.subject() if event.subject else None
         if event.type == EventType.DEVICE_FATAL:
+            self.failure = self.failure or f"{device} has failed"
             self.device_failed = True
             for child in device._living_children():
                 child._wake()
             for (device_key, _), each in qp_observers.copy().items():
                 if device_key == device._key:
-                    each.qp_failed(event.type, f"{device} has failed")
+                    each.qp_failed(event.type, self.failure)
         elif event.type == EventType.CQ_ERR and subject is not None:
             self.overrun.add(subject)
             subject._wake()
@@ -121,7 +125,7 @@ class EventStream(Resource):
     def __init__(self, device: Device) -> None:
         self._device = device
         self._unread: deque[_Unread] = deque(maxlen=MAX_UNREAD)
-        self._waiters = WaitQueue(device._event_source)
+        self._waiters = WaitQueue(*device._event_sources)
         self._descriptors: tuple[select.epoll, EventFd] | None = None  # made by `fileno`
         with self._creating(device):
             self._adopt(f"an event stream of {device}")
@@ -132,7 +136,7 @@ class EventStream(Resource):
         with self._hold(), self._device._events._lock, system_errors("cannot make a descriptor"):
             if not self._descriptors:
                 either, has_unread = select.epoll(), EventFd()
-                for fd in self._device._event_source.fd, has_unread.fileno():
+                for fd in has_unread.fileno(), *(each.fd for each in self._device._event_sources):
                     either.register(fd, select.EPOLLIN)
                 if self._unread:
                     has_unread.set()

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from ibpy._errors import NoDevice, NotSupported, VerbsError
 from ibpy._text import printable, quoted
 from ibpy.verbs import _shim
+from ibpy.verbs._devices.hotplug import Hotplug
 from ibpy.verbs._enums import Transport
 from ibpy.verbs._failures import make
 from ibpy.verbs._library import Library
@@ -25,6 +26,7 @@ from ibpy.verbs._shim import ffi, lib
 if TYPE_CHECKING:
     from ibpy.verbs._devices.device import Device
 
+SYSFS = "/sys/class/infiniband"
 HOW_TO_GET_A_DEVICE = (
     "name the embedded device (IBPY_DEVICE=soft0), or run under `ibpy lab run --on host` or "
     "`--on vm` for real rxe and siw"
@@ -117,15 +119,24 @@ def _libraries_for(name: str) -> Iterator[Library]:
 
 
 def open_context(device: Device, name: str) -> DeviceInfo:
-    """Sets the device's library and its native context."""
+    """Sets the device's library, its native context, and the watch for its removal."""
     known: set[str] = set()
     for library in _libraries_for(name):
         with _listed(library) as listed:
             for info, native in listed.items():
                 if info.name == name:
                     device._library = library
+                    node = b"" if is_embedded(name) else ffi.string(native.dev_path)
+                    device._hotplug = Hotplug(node)
                     make(device, library, "ibv_open_device", name, native)
                     return info
                 known.add(printable(info.name))
+    if os.path.isdir(f"{SYSFS}/{name}/ports"):  # noqa: PTH112
+        raise NoDevice(
+            errno.ENODEV,
+            f"the kernel has {quoted(name)}, but libibverbs does not list it: its node in "
+            "/dev/infiniband is missing or closed to this user, as in a container that was not "
+            "given it, or its provider is not installed (ibverbs-providers)",
+        )
     choices = f"choose from {', '.join(sorted(known))}" if known else HOW_TO_GET_A_DEVICE
     raise NoDevice(errno.ENODEV, f"there is no RDMA device {quoted(name)}; {choices}")

@@ -139,8 +139,8 @@ class Port:
     ) -> GidEntry:
         """The GID to send from: row `index`, or the one for `address`, or the best for `peer`.
 
-        RoCE v2 goes before v1, and IPv4 before global IPv6 before link-local. The `gid_index` of
-        `ibpy.open` overrides that order.
+        RoCE v2 goes before v1, and IPv4 before global IPv6 before link-local. An address in
+        another network namespace goes last. The `gid_index` of `ibpy.open` overrides that order.
 
         Raises:
             StateError: the table has no such entry.
@@ -223,6 +223,22 @@ def can_reach(source: Gid, peer: Gid) -> bool:
     )
 
 
+def is_foreign(entry: GidEntry) -> bool:
+    """Whether its address is in another network namespace. The table lists those of all."""
+    if not entry.ifindex or entry.type == GidType.IB:
+        return False
+    ip = entry.gid.ip
+    family, scope = (
+        (socket.AF_INET, ()) if ip.version == 4 else (socket.AF_INET6, (0, entry.ifindex))
+    )
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((str(ip), 0, *scope))
+    except OSError as error:
+        return error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV)
+    return False
+
+
 def best_gid(entries: Sequence[GidEntry], peer: Gid | None) -> GidEntry:
     def flaws(entry: GidEntry) -> tuple[int, ...]:
         if entry.type == GidType.IB:
@@ -238,4 +254,8 @@ def best_gid(entries: Sequence[GidEntry], peer: Gid | None) -> GidEntry:
             entry.index,
         )
 
-    return min(entries, key=flaws)
+    best, *others = sorted(entries, key=flaws)
+    if not others or not is_foreign(best):
+        return best
+    usable = (entry for entry in others if peer is None or can_reach(entry.gid, peer))
+    return next((entry for entry in usable if not is_foreign(entry)), best)

@@ -15,6 +15,7 @@ from ibpy.verbs._devices.loader import hides_pages_from_children
 from ibpy.verbs._enums import Access, Feature
 from ibpy.verbs._failures import make
 from ibpy.verbs._memory.buffers import flat_bytes, start_of
+from ibpy.verbs._memory.mappings import why_not_pinned
 from ibpy.verbs._remote import RemoteRegion
 from ibpy.verbs._resource import Resource
 from ibpy.verbs._shim import ffi
@@ -61,7 +62,13 @@ class MemoryRegion(Resource, _ring.Region):
         iova = 0 if access & Access.ZERO_BASED else iova
         self._source = source._replace(buffer=None)
         with self._creating(pd):
-            native = self._register(self, access, iova)
+            try:
+                native = self._register(self, access, iova)
+            except VerbsError as error:
+                if error.errno != errno.EFAULT or source.dmabuf is not None:
+                    raise
+                why = why_not_pinned(source.address, source.length, bool(access & WRITE_RIGHTS))
+                raise VerbsError(error.errno, f"{error.strerror}; {why}") from None
             self._buffer, self._length, self.rkey = source.buffer, source.length, native.rkey
             displaced = source.dmabuf is not None or iova != source.address
             mapped = source.buffer is not None and not displaced

@@ -34,7 +34,7 @@ class CompletionChannel(Resource):
             self._adopt(f"a completion channel on {device}")
             os.set_blocking(fd, False)
             self._source = Source(fd, weak_method(self._dispatch_events))
-            self._waiters.sources = self._source, device._event_source
+            self._waiters.sources = self._source, *device._event_sources
 
     def fileno(self) -> int:
         """A non-blocking descriptor for your own event loop. When it is readable, call `poll`."""

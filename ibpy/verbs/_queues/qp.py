@@ -20,6 +20,7 @@ from ibpy._errors import (
 )
 from ibpy._text import in_range, quoted
 from ibpy.verbs import _ring
+from ibpy.verbs._addressing import site
 from ibpy.verbs._addressing.ah import AddressHandle
 from ibpy.verbs._addressing.destinations import Destinations
 from ibpy.verbs._addressing.resolver import PathRequest
@@ -99,7 +100,7 @@ class QueuePair(Resource, _ring.QueuePair):
         self.send_cq, self.recv_cq, self.srq = send_cq, recv_cq, srq
         self._check_relatives()
         self._port, self._library = device.port, device._library
-        self._pkey = None if pkey is None else parse_pkey(pkey)
+        self._pkey = site.pkey(self._port) if pkey is None else parse_pkey(pkey)
         self._qkey = in_range("qkey", qkey, 0, 2**32 - 1)
         self._gid_index = (
             None if gid_index is None else self._port.select_gid(index=gid_index).index
@@ -373,6 +374,8 @@ class QueuePair(Resource, _ring.QueuePair):
                     window.close()
             elif mask & qp_attributes.STATE:
                 self._note_state(QPState(attributes.qp_state))
+                if attributes.qp_state == QPState.ERR:
+                    self._report_failure(Status.WR_FLUSH_ERR, "it was moved to ERR")
 
     def _connected(self, path: Path) -> None:
         """A connection manager has connected it."""

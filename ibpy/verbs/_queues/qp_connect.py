@@ -58,11 +58,11 @@ def choose_path(
 ) -> Path:
     info = port.require_active()
     if path is None:
-        wanted_class = 0 if traffic_class is None else traffic_class
-        in_range("traffic_class", wanted_class, 0, 255)
-        request = path_request(port, peer, pkey, gid_index, wanted_class)
+        if traffic_class is not None:
+            in_range("traffic_class", traffic_class, 0, 255)
+        request = path_request(port, peer, pkey, gid_index, traffic_class)
         lookup = resolver.path_resolver().resolve(request, timeout, warn=warn and sl is None)
-        path = run_blocking(lookup)
+        path, traffic_class = run_blocking(lookup), request.traffic_class
     expect("path", path, Path)
     if pkey and not same_partition(pkey, path.pkey):
         raise InvalidArgument(

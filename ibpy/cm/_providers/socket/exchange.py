@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TypeVar
 
 from ibpy._errors import Error, NotSupported
-from ibpy._paths import can_pair, first_pair, resolver, usable_gids
+from ibpy._paths import GidPair, can_pair, choose_pair, possible_pairs, resolver, usable_gids
 from ibpy._rdmacm import IpAddress, PortSpace
 from ibpy.cm import _addresses
 from ibpy.cm._builder import ConnectionBuilder
@@ -109,8 +109,9 @@ async def run_client(
     exchange.send_hello()
     await exchange.receive(Hello)
 
-    conn = await builder.prepare("socket", address, settings.partition)
-    port, ours = conn.device.port, _describe(conn.qp)
+    device = choose_device(builder, local)
+    conn = await builder.prepare("socket", address, settings.partition(device))
+    port, ours = device.port, _describe(conn.qp, settings)
     gids = usable_gids(port, local.ip)[:MAX_GIDS]
     exchange.requested_at = monotonic()
     exchange.send(Request(ours, tuple(map(_on_wire, gids)), settings.private_data))
@@ -149,17 +150,19 @@ async def run_listener(
     local = _addresses.from_socket(exchange.link.socket.getsockname())
     port, theirs = choose_device(builder, local).port, offer.queue
     port.require_active()
-    gid, choice = pair_gids(usable_gids(port, local.ip), offer.gids)
-    pkey = _partition(theirs.pkey, settings)
+    pairs = require_pairs(usable_gids(port, local.ip), offer.gids)
+    builder.has_request = True
+    gid, dgid, choice = await choose_pair(port, pairs, (local.ip, peer.ip), timer.half_the_rest)
+    pkey = _partition(theirs.pkey, settings.partition(port.device))
     conn = await builder.prepare("socket", peer, pkey, offer.private_data)
-    ours = _describe(conn.qp)
+    ours = _describe(conn.qp, settings)
     exchange.send(Accept(ours, _on_wire(gid), choice, conn.reply))
 
     route = (await exchange.receive(Route)).path
     request = PathRequest(
         port,
         gid.gid,
-        offer.gids[choice].gid,
+        dgid,
         dlid=theirs.lid,
         pkey=ours.pkey,
         mtu=min(ours.mtu, theirs.mtu, route.mtu),
@@ -186,22 +189,22 @@ def choose_device(builder: ConnectionBuilder, local: IpAddress) -> Device:
     return device
 
 
-def pair_gids(ours: Sequence[GidEntry], theirs: Sequence[PortGid]) -> tuple[GidEntry, int]:
+def require_pairs(ours: Sequence[GidEntry], theirs: Sequence[PortGid]) -> list[GidPair]:
     def listed(gids: Sequence[GidEntry] | Sequence[PortGid]) -> str:
         names = "IB", "RoCE v1", "RoCE v2"
         return " and ".join(f"{each.gid.ip} ({names[each.type]})" for each in gids)
 
-    if pair := first_pair(ours, theirs):
-        return pair
+    if pairs := possible_pairs(ours, theirs):
+        return pairs
     raise HandshakeError(
         f"no GIDs match: the client has {listed(theirs)}, the listener {listed(ours)}"
     )
 
 
-def _partition(asked: int, settings: Settings) -> int:
-    if settings.partition is not None and not same_partition(asked, settings.partition):
+def _partition(asked: int, ours: int | None) -> int:
+    if ours is not None and not same_partition(asked, ours):
         raise HandshakeError(
-            f"the client is in partition {asked:#06x}, the listener in {settings.partition:#06x}"
+            f"the client is in partition {asked:#06x}, the listener in {ours:#06x}"
         )
     return asked
 
@@ -210,9 +213,10 @@ def _on_wire(entry: GidEntry) -> PortGid:
     return PortGid(int(entry.type), entry.gid)
 
 
-def _describe(qp: QueuePair) -> Queue:
+def _describe(qp: QueuePair, settings: Settings) -> Queue:
     end = qp.endpoint
-    return Queue(end.qp_num, end.psn, end.lid, end.pkey, end.mtu, min(end.max_rd_atomic, 255))
+    mtu = min(end.mtu, settings.mtu or end.mtu)
+    return Queue(end.qp_num, end.psn, end.lid, end.pkey, mtu, min(end.max_rd_atomic, 255))
 
 
 async def _resolve(request: PathRequest, timeout: float) -> Path:
@@ -256,13 +260,13 @@ async def _connect(
     connect = partial(
         qp.connect,
         endpoint,
-        path=path,
-        sl=settings.sl,
+        path=settings.override(path),
+        ack_timeout=settings.ack_timeout,
         gid_index=gid.index,
         retry_count=settings.retry_count,
         rnr_retry=settings.rnr_retry,
     )
-    if gid.type != GidType.IB and gid.ifindex and path.sl_source == "default":
+    if gid.type != GidType.IB and gid.ifindex and path.sl_source != "route":
         await builder.timer.call("readying the queue pair", connect)  # the kernel waits for ARP
     else:
         connect()

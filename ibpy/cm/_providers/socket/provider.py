@@ -128,8 +128,8 @@ def _listen_beside(address: IpAddress, others: Sequence[Acceptor]) -> Iterator[A
         wildcard_in_use = error.errno == errno.EADDRINUSE and address.ip.is_unspecified
         if not wildcard_in_use or not (taken_by_iwarp := iwarp_interfaces()):
             raise
-        for index, name in socket.if_nameindex():
-            if index not in taken_by_iwarp:
+        for _, name in socket.if_nameindex():
+            if name not in taken_by_iwarp:
                 yield SocketAcceptor(address, reason, name)
 
 
