@@ -6,7 +6,6 @@ is parsed. Every wait has a deadline, and a peer that hangs up is noticed at onc
 
 import json
 import math
-import select
 import socket
 import time
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from dataclasses import asdict, dataclass, is_dataclass
 from typing import Self, TypeVar
 
 from ibpy._errors import InvalidArgument
+from ibpy._runtime import poller_for
 from ibpy._text import in_range, quoted
 from ibpy.bench import _schema
 from ibpy.bench._errors import BenchError, reason
@@ -178,9 +178,7 @@ def gather(
     started = beat_at = time.monotonic()
     by_descriptor = {channel.fileno(): channel for channel in (*channels, *watching)}
     heard_at = {channel: started for channel in by_descriptor.values() if channel.is_remote}
-    poller = select.poll()
-    for descriptor in by_descriptor:
-        poller.register(descriptor, select.POLLIN)
+    poll = poller_for(*by_descriptor)
     values: dict[Channel, object] = {}
     while True:
         for channel in channels:
@@ -197,7 +195,7 @@ def gather(
             for channel in heard_at:
                 channel._send_heartbeat()
         left = min(left, HEARTBEAT_SECONDS) if heard_at else left
-        for descriptor, _ in poller.poll(None if left == math.inf else left * 1000):
+        for descriptor, _ in poll(None if left == math.inf else left * 1000):
             channel = by_descriptor[descriptor]
             channel._read_more()
             if channel.is_remote:
