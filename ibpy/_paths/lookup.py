@@ -47,6 +47,9 @@ class Resolver:
         self._silent_until: dict[str, float] = {}
         self._warned: set[str] = set()
 
+    def forget_removed_devices(self) -> None:
+        _rdmacm.close_removed_devices()
+
     def cached(self, request: PathRequest) -> Path | None:
         path = self._cached(request)
         return path and with_site_sl(path)

@@ -10,6 +10,7 @@ from ibpy._rdmacm.identifier import (
     Parameters,
     PortSpace,
     Unavailable,
+    close_removed_devices,
     is_available,
     require,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "Parameters",
     "PortSpace",
     "Unavailable",
+    "close_removed_devices",
     "interface_addresses",
     "interface_of",
     "is_available",

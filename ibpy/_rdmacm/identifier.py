@@ -132,6 +132,12 @@ def is_available(device: str) -> bool:
     return True
 
 
+def close_removed_devices() -> None:
+    """librdmacm keeps each device open that it has used, until a listing no longer shows it."""
+    if _load.cache_info().currsize and (devices := _load().rdma_get_devices(ffi.NULL)):
+        _load().rdma_free_devices(devices)
+
+
 class Id(Resource):
     """An rdma_cm identifier and its event channel. Closing it leaves groups and disconnects.
 
@@ -204,11 +210,11 @@ class Id(Resource):
         self._call(f"bind to {address}", "rdma_bind_addr", _sockaddr(address))
 
     def resolve_address(self, destination: IpAddress | GidAddress, timeout: float) -> None:
-        arguments = ffi.NULL, _sockaddr(destination), _milliseconds(timeout)
+        arguments = ffi.NULL, _sockaddr(destination), milliseconds(timeout)
         self._call(f"resolve {destination}", "rdma_resolve_addr", *arguments)
 
     def resolve_route(self, timeout: float) -> None:
-        self._call("resolve a route", "rdma_resolve_route", _milliseconds(timeout))
+        self._call("resolve a route", "rdma_resolve_route", milliseconds(timeout))
 
     def listen(self, backlog: int) -> None:
         self._call(f"listen on {self.source}", "rdma_listen", backlog)
@@ -318,7 +324,7 @@ def _failure(attempt: str, kind: type[VerbsError] = VerbsError) -> VerbsError:
     return kind(code, f"rdma_cm cannot {attempt}: {os.strerror(code)}")
 
 
-def _milliseconds(seconds: float) -> int:
+def milliseconds(seconds: float) -> int:
     return int(min(max(seconds, 0) * 1000 + 1, _MAX_MILLISECONDS))
 
 

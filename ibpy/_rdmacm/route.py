@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ibpy._errors import VerbsError
 from ibpy._rdmacm.address import GidAddress, IpAddress
 from ibpy._rdmacm.identifier import EventType, Id, NoRoute, Option, PortSpace, require
+from ibpy._rdmacm.ucma import RoceRoute, RouteQuery
 from ibpy.verbs import Gid, LinkLayer, Path, Transport
 from ibpy.verbs._internal import PathRequest
 
@@ -34,6 +35,8 @@ async def resolve_route(request: PathRequest, deadline: float) -> Path:
     """
     port, dgid = request.port, request.dgid
     require(port.device.name)
+    if not request.on_infiniband and port.device.transport is not Transport.IWARP:
+        return await _resolve_roce_route(request, deadline)
     local: IpAddress | GidAddress | None
     remote: IpAddress | GidAddress
     if request.on_infiniband:
@@ -43,22 +46,34 @@ async def resolve_route(request: PathRequest, deadline: float) -> Path:
     else:
         space = PortSpace.TCP
         local = source_address(port, dgid, request.sgid)
-        remote = IpAddress(dgid.ip, ifindex=local.ifindex if local else 0)
+        remote = IpAddress(dgid.ip)
 
     with Id(space) as cm_id:
-        if request.traffic_class is not None:  # or else the kernel applies default_roce_tos
+        if request.traffic_class is not None:
             cm_id.set_option(Option.TYPE_OF_SERVICE, request.traffic_class)
         if local:
             cm_id.bind(local)
         await resolve(cm_id, remote, deadline)
         if cm_id.port != (port.device.name, port.number):
-            raise NoRoute(errno.ENETUNREACH, f"the route to {remote} is not on {port.device.name}")
-        route = route_of(cm_id, port, request.traffic_class)
-    is_roce = not request.on_infiniband and port.device.transport is not Transport.IWARP
-    return on_ethernet(request, route) if is_roce else route
+            raise _not_on(port, remote)
+        return route_of(cm_id, port, request.traffic_class)
 
 
-def on_ethernet(request: PathRequest, route: Path) -> Path:
+async def _resolve_roce_route(request: PathRequest, deadline: float) -> Path:
+    port = request.port
+    source = port.select_gid(address=request.sgid, peer=request.dgid)
+    remote = IpAddress(request.dgid.ip, ifindex=source.ifindex)
+    with RouteQuery(IpAddress(source.gid.ip, ifindex=source.ifindex)) as query:
+        if request.traffic_class is not None:  # or else the kernel applies default_roce_tos
+            query.set_type_of_service(request.traffic_class)
+        await resolve(query, remote, deadline)
+        route = query.route()
+    if (route.node_guid, route.port_number) != (port.device.guid, port.number):
+        raise _not_on(port, remote)
+    return on_ethernet(request, route)
+
+
+def on_ethernet(request: PathRequest, route: Path | RoceRoute) -> Path:
     """A route as any queue pair may use it.
 
     Both ends must agree on the MTU, so that comes from the ports. The flow label is one
@@ -74,7 +89,9 @@ def on_ethernet(request: PathRequest, route: Path) -> Path:
     )
 
 
-async def resolve(cm_id: Id, destination: IpAddress | GidAddress, deadline: float) -> None:
+async def resolve(
+    cm_id: Id | RouteQuery, destination: IpAddress | GidAddress, deadline: float
+) -> None:
     """Resolves the address, and then the route."""
     try:
         for seconds in _ADDRESS_TRIES:
@@ -118,6 +135,10 @@ def route_of(cm_id: Id, port: Port, traffic_class: int | None = None) -> Path:
 
 def is_infiniband(port: Port) -> bool:
     return port.query().link_layer is LinkLayer.INFINIBAND
+
+
+def _not_on(port: Port, destination: IpAddress | GidAddress) -> NoRoute:
+    return NoRoute(errno.ENETUNREACH, f"the route to {destination} is not on {port.device.name}")
 
 
 def _no_route(code: int, destination: IpAddress | GidAddress) -> NoRoute:

@@ -35,6 +35,9 @@ struct rdma_cm_event { struct rdma_cm_id *id; enum rdma_cm_event_type event; int
 struct rdma_cm_join_mc_attr_ex { uint32_t comp_mask, join_flags; struct sockaddr *addr; ...; };
 
 struct ibpy_rdmacm {
+    struct ibv_context **(*rdma_get_devices)(int *);
+    void (*rdma_free_devices)(struct ibv_context **);
+
     struct rdma_event_channel *(*rdma_create_event_channel)(void);
     void (*rdma_destroy_event_channel)(struct rdma_event_channel *);
     int (*rdma_get_cm_event)(struct rdma_event_channel *, struct rdma_cm_event **);

@@ -37,6 +37,14 @@ def has_gid(name, address):
         return ibpy.Gid(address) in [entry.gid for entry in device.port.gids()]
 
 
+def delete_device(name):
+    """librdmacm holds it open, until ibpy has seen it go."""
+    with ibpy.open(name) as device:
+        deleting = subprocess.Popen(["rdma", "link", "delete", name])
+        eventually(lambda: device._read_events() or device._events.device_failed)
+    assert deleting.wait(PATIENCE) == 0
+
+
 @pytest.fixture
 def new_rxe(rxe):
     """new_rxe(name) puts an rxe device on a new interface, both of that name."""
@@ -49,6 +57,7 @@ def new_rxe(rxe):
         if address:
             ip(f"address add {address} dev {name}")
         shell(f"rdma link add {name} type rxe netdev {name}")
+        rxe.stack.callback(delete_device, name)
         eventually(lambda: not address or has_gid(name, address.partition("/")[0]))
 
     return make
@@ -210,6 +219,20 @@ def test_every_waiter_wakes_when_its_device_is_deleted_and_the_next_works(rxe, n
     shell("rdma link add gone type rxe netdev gone")
     eventually(lambda: has_gid("gone", rxe.host))
     assert carries(*rxe.pair())
+
+
+@guest
+def test_a_route_does_not_keep_its_device_from_being_deleted(rxe):
+    ip("link add brief type dummy")
+    rxe.stack.callback(ip, "link delete brief")
+    shell("ip address add 203.0.113.7/32 dev brief; ip link set brief up")
+    shell("rdma link add brief type rxe netdev brief")
+    eventually(lambda: has_gid("brief", "203.0.113.7"))
+    with ibpy.open("brief") as device:
+        qp = new_qp(device)
+        qp.connect(qp.endpoint, timeout=PATIENCE)
+        assert qp.path.sl_source == "route"
+    assert subprocess.Popen(["rdma", "link", "delete", "brief"]).wait(PATIENCE) == 0
 
 
 def test_a_listener_ends_with_its_device_but_outlasts_one_that_only_failed(net, faults):

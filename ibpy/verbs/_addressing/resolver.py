@@ -65,6 +65,9 @@ class PathResolver(Protocol):
     generation: int
     """Counts the port and SM events after which an earlier path may be out of date."""
 
+    def forget_removed_devices(self) -> None:
+        """Drops what it holds of them, which the kernel may be waiting for."""
+
     def cached(self, request: PathRequest) -> Path | None:
         """What `resolve` would give, if that takes no waiting."""
 

@@ -18,6 +18,7 @@ from ibpy._errors import (
 from ibpy._runtime import Source, weak_method
 from ibpy._text import in_range, printable
 from ibpy.verbs._addressing import site
+from ibpy.verbs._addressing.resolver import path_resolver
 from ibpy.verbs._devices.capabilities import Capabilities, Limits
 from ibpy.verbs._devices.events import EventDispatcher, EventStream
 from ibpy.verbs._devices.hotplug import Hotplug
@@ -166,3 +167,5 @@ class Device(Resource):
         self._hotplug.close()
         self._shared_pd = None
         self._destroy_native(self._library, "ibv_close_device")
+        if self._hotplug.node_is_gone():
+            path_resolver().forget_removed_devices()

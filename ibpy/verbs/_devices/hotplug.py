@@ -40,7 +40,10 @@ class Hotplug:
                 if error.errno != errno.ENOBUFS:  # which says that some were lost
                     break
             had_news = True
-        return had_news and not os.access(self._path, os.F_OK)
+        return had_news and self.node_is_gone()
+
+    def node_is_gone(self) -> bool:
+        return self._socket is not None and not os.access(self._path, os.F_OK)
 
     def close(self) -> None:
         if self._socket:
