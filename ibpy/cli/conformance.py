@@ -23,7 +23,7 @@ def command(names: tuple[str, ...], output: Path) -> None:
     """
     if not all(map(find_spec, ["pytest", "pytest_timeout", "xdist"])):
         raise click.ClickException("the suite needs pytest; run `pip install 'ibpy[conformance]'`")
-    from ibpy._conformance.command import report, trial
+    from ibpy._conformance._internal import report, trial
 
     devices = trial.choose(list(names))
     output.open("a").close()  # a bad path is refused now, and an earlier report is kept till then
