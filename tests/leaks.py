@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections import Counter
+from unittest import mock
 
 from ibpy.cm._devices import _pool
 from tests.waiting import eventually
@@ -70,3 +71,11 @@ def interrupt_everywhere(job, every=1):
         if next(steps) >= 0:
             break
     return moment // every
+
+
+@contextlib.contextmanager
+def no_new_threads():
+    """As under a container's limit on processes. No idle worker is left to take a call either."""
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("no new thread")):
+        eventually(lambda: "ibpy-worker" not in [thread.name for thread in threading.enumerate()])
+        yield

@@ -12,8 +12,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from ibpy._errors import Error
 from ibpy._runtime.deadlines import time_left
-from ibpy._runtime.poller import Poller, Source
+from ibpy._runtime.poller import SHORT_SLEEP, Poller, Source, dispatch_ready
 
 if TYPE_CHECKING:
     import asyncio
@@ -98,11 +99,12 @@ class TaskWaiter:
     async def sleep(self, deadline: float) -> None:
         loop = self._loop
         if self._sources and self._poller is None:
-            poller = _thread.poller()
-            poller.attach(loop)
-            self._poller = poller
-            for source in self._sources:
-                poller.add(source, self)
+            try:
+                self._watch(_thread.poller())
+            except Error:  # out of descriptors
+                self.close()
+                dispatch_ready(self._sources)
+                deadline = min(deadline, monotonic() + SHORT_SLEEP)
         timer = loop.call_later(time_left(deadline), self._resume) if deadline < math.inf else None
         self._future = loop.create_future()
         try:
@@ -116,6 +118,13 @@ class TaskWaiter:
             for source in self._sources:
                 self._poller.discard(source, self)
             self._poller.detach(self._loop)
+            self._poller = None
+
+    def _watch(self, poller: _LoopPoller) -> None:
+        poller.attach(self._loop)
+        self._poller = poller
+        for source in self._sources:
+            poller.add(source, self)
 
     def _resume(self) -> None:
         if self._future and not self._future.done():

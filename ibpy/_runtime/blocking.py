@@ -1,7 +1,8 @@
 """How a blocked thread sleeps.
 
 The first few poll their sources themselves, which is quickest but takes an eventfd. Any further
-thread sleeps on a lock, and the background loop watches for it.
+thread sleeps on a lock, and the background loop watches for it. A process that is out of
+descriptors must still serve the connections that it has, so there a waiter looks by itself.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
 
+from ibpy._errors import Error
 from ibpy._runtime import loop
 from ibpy._runtime.deadlines import next_sleep
 from ibpy._runtime.eventfd import EventFd
-from ibpy._runtime.poller import Source
+from ibpy._runtime.poller import SHORT_SLEEP, Source, dispatch_ready
 
 MAX_POLLING_THREADS = 8
 
@@ -75,13 +77,19 @@ class LockWaiter:
 
     def sleep(self, deadline: float) -> None:
         if self._sources and not self._loop:
-            loop.with_background_loop(self._watch)
+            try:
+                loop.with_background_loop(self._watch)
+            except Error:
+                self.close()
+                dispatch_ready(self._sources)
+                deadline = min(deadline, monotonic() + SHORT_SLEEP)
         with suppress(Empty):
             self._wakeups.get(timeout=next_sleep(deadline))
 
     def close(self) -> None:
         if self._loop:
             self._loop.unwatch(self._sources, self)
+            self._loop = None
 
     def _watch(self, background: loop.Loop) -> None:
         self._loop = background
@@ -89,5 +97,9 @@ class LockWaiter:
 
 
 def thread_waiter(sources: Sequence[Source]) -> PollingWaiter | LockWaiter:
-    can_poll = sources and len(_polling) < MAX_POLLING_THREADS
-    return PollingWaiter(sources) if can_poll else LockWaiter(sources)
+    if sources and len(_polling) < MAX_POLLING_THREADS:
+        try:
+            return PollingWaiter(sources)
+        except Error:
+            pass
+    return LockWaiter(sources)

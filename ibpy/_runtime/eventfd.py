@@ -15,7 +15,8 @@ class EventFd(io.FileIO):
 
     def __init__(self) -> None:
         with system_errors("cannot make an eventfd"):
-            # Nothing but C runs between the two calls, so Ctrl-C cannot leak the descriptor.
+            # This is `super().__init__(os.eventfd(...))`, but `map` makes both calls from C. So no
+            # bytecode runs between them, where Ctrl-C would leak the descriptor.
             fds = map(os.eventfd, [0], [os.EFD_NONBLOCK | os.EFD_CLOEXEC])
             next(map(super().__init__, fds, ["r+"]))
 

@@ -205,7 +205,7 @@ class _Background:
             was_idle = loop.is_idle
             try:
                 loop.run_once(_MAX_SLEEP if loop._tasks else IDLE_TIME)
-            except Exception:
+            except BaseException:  # SystemExit too: everybody else needs this thread
                 _log.exception("a task in the background failed")
             with self._lock:
                 if was_idle and loop.is_idle:
@@ -224,5 +224,8 @@ def with_background_loop(give_work: Callable[[Loop], object]) -> None:
 
 
 def run_in_background(coroutine: Coroutine[Any, Any, object]) -> None:
-    """The coroutine must not block, since all share one thread. An exception is logged."""
+    """The coroutine must not block, since all share one thread. An exception is logged.
+
+    Hold no lock that a finalizer takes: one may run inside this call on another thread.
+    """
     with_background_loop(lambda loop: loop.start(coroutine))

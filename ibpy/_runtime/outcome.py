@@ -14,7 +14,8 @@ T = TypeVar("T")
 class Outcome(Generic[T]):
     """Cheaper than a future, and it has no lock for Ctrl-C to leave held.
 
-    Once its waiter has left, by an exception too, it counts as cancelled and keeps nothing.
+    Once its waiter has left, by an exception too, it counts as cancelled and keeps nothing. As on a
+    `WaitQueue`, a thread calls `wait`, an asyncio task `wait_async`, and our own coroutine `until`.
     """
 
     def __init__(self) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import select
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ibpy._errors import system_errors
 from ibpy._runtime.process import on_fork
 
+SHORT_SLEEP = 0.002
 _MAX_EVENTS = 256
 
 
@@ -126,3 +127,13 @@ def poller_for(*fds: int) -> Callable[..., list[tuple[int, int]]]:
 
 def is_readable(fd: int) -> bool:
     return bool(poller_for(fd)(0))
+
+
+def dispatch_ready(sources: Iterable[Source]) -> None:
+    """For a waiter that can get no descriptor to sleep with, and so looks every `SHORT_SLEEP`."""
+    for source in sources:
+        if source.handler:
+            poller = select.poll()
+            poller.register(source.fd, source.events)
+            if poller.poll(0):
+                source.dispatch()

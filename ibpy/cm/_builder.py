@@ -48,7 +48,7 @@ class ConnectionBuilder:
 
     def require_usable(self, provider: Provider) -> None:
         if self.settings.key is not None and not provider.checks_secret:
-            why = f"a secret is set, and {provider.name} cannot check one"
+            why = f"a secret is set, and {provider.title} cannot check one"
             raise Unavailable(errno.EOPNOTSUPP, why)
 
     def use_device(self, wanted: Device | str | None) -> Device:

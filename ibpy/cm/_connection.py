@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, Literal, Self
 
-from ibpy._errors import ClosedError, Timeout
+from ibpy._errors import ClosedError, Error, Timeout
 from ibpy._runtime import WaitQueue, checkpoint, deadline_after, workers
 from ibpy.cm._addresses import join
 from ibpy.cm._monitor import CLOSED_HERE, Monitor
@@ -188,8 +188,12 @@ class Connection:
             self._run_callbacks()
 
     def _run_callbacks(self) -> None:
-        while self._callbacks:
-            workers.submit(self._call, self._callbacks.pop(0))
+        try:
+            while self._callbacks:
+                workers.submit(self._call, self._callbacks[0])
+                del self._callbacks[0]
+        except Error as error:
+            log.warning("on_disconnect for %s must wait for close(): %s", self._peer_name, error)
 
     def _call(self, callback: Callback) -> None:
         try:

@@ -102,6 +102,7 @@ class Monitor(Resource):
         return reason, f"the connection to {self._peer} is over, since {reason}"
 
     def _wake(self) -> None:
+        """`close` has begun, and `wait_disconnect` must return."""
         self._on_end(CLOSED_HERE)
         self._link.close()
 
@@ -119,13 +120,13 @@ def _ending_of(link: Link) -> str | None:
 async def _watch(reference: weakref.ref[Monitor], link: Link) -> None:
     """Holds the monitor only weakly and briefly, so that a connection that is dropped closes."""
 
-    def ask(method: Callable[[Monitor], bool | None]) -> bool | None:
+    def ask(method: Callable[[Monitor], bool | None], if_gone: bool = False) -> bool | None:
         monitor = reference()
-        return None if monitor is None or monitor.closed else method(monitor)
+        return if_gone if monitor is None or monitor.closed else method(monitor)
 
     def is_over() -> bool | None:
         ending = _ending_of(link)
-        return ask(lambda monitor: monitor._has_ended(ending)) is not False or None
+        return ask(lambda monitor: monitor._has_ended(ending), if_gone=True) or None
 
     while True:
         interval = max(_MIN_POLL_INTERVAL, len(qp_observers) / _MAX_POLLS_PER_SECOND)

@@ -81,6 +81,11 @@ class Provider(ABC):
     name: str
     checks_secret = False
 
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.name
+
     def supports(self, device: Device) -> bool:
         return True
 

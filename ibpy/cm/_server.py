@@ -141,11 +141,12 @@ class Server:
 
     def _take_request(self, acceptor: Acceptor) -> None:
         with self._lock:
-            if not self._stopped and (request := acceptor.take()):
-                timer = HandshakeTimer(self._timeout, per_step=True)
-                builder = ConnectionBuilder(self._settings, timer)
-                self._handshakes[request] = _Handshake(builder, monotonic())
-                run_in_background(self._accept(request, builder))
+            if self._stopped or not (request := acceptor.take()):
+                return
+            timer = HandshakeTimer(self._timeout, per_step=True)
+            builder = ConnectionBuilder(self._settings, timer)
+            self._handshakes[request] = _Handshake(builder, monotonic())
+        run_in_background(self._accept(request, builder))
 
     def _drop_longest_silent(self) -> None:
         """Silent is whoever has not yet made a valid request."""

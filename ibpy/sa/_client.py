@@ -395,7 +395,7 @@ class SAClient:
         for callback in self._callbacks.copy():
             try:
                 callback()
-            except Exception:
+            except BaseException:  # such as pytest.fail's; the others must still run
                 _log.exception("an on_change callback failed")
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ibpy import _rdmacm, verbs
-from ibpy._errors import NotSupported, Timeout, VerbsError
-from ibpy._runtime import Workers, run_blocking, workers
+from ibpy._errors import Error, NotSupported, Timeout, VerbsError
+from ibpy._runtime import Workers, run_blocking, run_in_background, workers
 from ibpy._runtime.futures import Sink, settle
 from ibpy.sa._destination import Destination
 from ibpy.sa._errors import NoPath
@@ -18,7 +18,8 @@ from ibpy.sa._path_query import PathQuery
 from ibpy.verbs import Gid, Path
 from ibpy.verbs._internal import DEFAULT_PKEY, PathRequest
 
-_lookups = Workers("paths", limit=32)
+_MAX_LOOKUPS = 32
+_GRACE = 0.05  # for a look-up that has begun to give its own, better reason
 
 
 class Routes:
@@ -28,6 +29,7 @@ class Routes:
         self, device: str | verbs.Device | verbs.Port | None, umad_error: VerbsError
     ) -> None:
         """`umad_error` is why we cannot ask the SA, should the port have one."""
+        self._lookups = Workers("paths", _MAX_LOOKUPS)
         self._own_device = None
         if device is None or isinstance(device, str):
             device = self._own_device = verbs.open(device)
@@ -55,7 +57,17 @@ class Routes:
             except Exception as error:
                 settle(sink, error)
 
-        _lookups.submit(find)
+        async def find_in_time() -> None:
+            """The look-up may be queued behind slow ones."""
+            try:
+                await self._lookups.call(find, deadline=deadline + _GRACE)
+            except Timeout:
+                late = Timeout(f"time is up: {self.name} is busy with other look-ups")
+                workers.submit(settle, sink, late)  # a future's callbacks may block
+            except Error as error:
+                settle(sink, error)
+
+        run_in_background(find_in_time())
 
     def close(self) -> None:
         if self._own_device:

@@ -73,8 +73,12 @@ class Watcher:
         while not self._closed:
             interval = INTERVAL_WITH_EVENTS if self._events else INTERVAL
             await self._waiters.until(self._has_news, deadline_after(interval))
-            if await workers.call(self._check):
-                await sleep(_MIN_INTERVAL)
+            try:
+                if await workers.call(self._check):
+                    await sleep(_MIN_INTERVAL)
+            except Error as error:  # no thread is to be had
+                _log.warning("cannot check %s just now: %s", self._port.name, error)
+                await sleep(INTERVAL)
         await workers.call(self._check)
 
     def _has_news(self) -> bool | None:

@@ -18,7 +18,7 @@ import ibpy
 import ibpy.cm
 from ibpy import Access, QPState, Status
 from ibpy._conformance.links import skipped_if_lacking
-from tests.leaks import interrupt_everywhere, nothing_left_behind
+from tests.leaks import interrupt_everywhere, no_new_threads, nothing_left_behind
 from tests.processes import forked
 from tests.waiting import eventually
 
@@ -256,6 +256,17 @@ def test_a_callback_may_close_things_and_connect_again(net, caplog):
     server.close()
     assert carries(again.get(timeout=PATIENCE), net.accept(listener))
     eventually(lambda: "ZeroDivisionError" in caplog.text)
+
+
+def test_a_callback_that_found_no_thread_runs_at_close(net, caplog):
+    listener, ended = net.listen(), queue.SimpleQueue()
+    client, server = net.connect(listener), net.accept(listener)
+    server.on_disconnect(ended.put)
+    with no_new_threads():
+        client.close()
+        eventually(lambda: "cannot start a thread" in caplog.text)
+    server.close()
+    assert ended.get(timeout=PATIENCE) is server
 
 
 def test_a_callback_set_in_setup_runs_when_the_handshake_fails(net):

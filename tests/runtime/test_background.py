@@ -140,3 +140,18 @@ def test_a_thread_that_cannot_start_is_an_error_of_ibpy_and_a_runtime_error():
     finally:
         threading.stack_size(usual)
     assert isinstance(caught.value, ibpy.Error)
+
+
+def test_a_task_that_exits_does_not_end_the_loop_of_the_others():
+    done = queue.SimpleQueue()
+
+    async def leave():
+        sys.exit(1)
+
+    async def stay():
+        await sleep(0.05)
+        done.put(True)
+
+    run_in_background(stay())
+    run_in_background(leave())
+    assert done.get(timeout=60)

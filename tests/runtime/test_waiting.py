@@ -3,6 +3,7 @@
 import asyncio
 import os
 import queue
+import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from ibpy._runtime import (
 )
 from ibpy._runtime.blocking import MAX_POLLING_THREADS
 from tests.leaks import descriptors, nothing_left_behind
+from tests.processes import forked
 from tests.waiting import eventually
 
 
@@ -156,3 +158,21 @@ def test_many_busy_tasks_share_one_time_slice():
 
     asyncio.run(main())
     assert (sum(turns), max(turns)) == (100, 5)
+
+
+@pytest.mark.parametrize("caller", ["thread", "task"])
+def test_a_process_that_is_out_of_descriptors_can_still_wait(caller):
+    def child(pipe):
+        waiters, event, woken, loop = WaitQueue(), EventFd(), [], asyncio.new_event_loop()
+        waiters.watch(event.fileno())
+        waiters.wakers.add(lambda: woken.append(True))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        threading.Timer(0.05, event.set).start()
+        arguments = lambda: any(woken) or None, deadline_after(60)
+        if caller == "thread":
+            pipe.send(waiters.wait(*arguments))
+        else:
+            pipe.send(loop.run_until_complete(waiters.wait_async(*arguments)))
+
+    with forked(child) as (_, pipe):
+        assert pipe.recv() is True

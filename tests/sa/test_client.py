@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from ibpy.sa import (
     SAError,
 )
 from ibpy.verbs._addressing import path_cache
+from tests.leaks import no_new_threads
 from tests.sa.fake_sa import FIRST_GUID, SILENCE, FakeSA, gid_of, reply
 from tests.waiting import eventually
 
@@ -293,6 +295,15 @@ def test_a_callback_that_would_block_is_told_so(network, sa, caplog):
     network.configure(2, lmc=1)
     eventually(lambda: "use a submit_ method" in caplog.text)
     assert sa.path(7).dlid == 7
+
+
+def test_neither_an_exit_nor_a_lack_of_threads_ends_the_watch(network, sa, caplog):
+    sa.on_change(sys.exit)
+    sa.on_change((changed := threading.Event()).set)
+    with no_new_threads():
+        eventually(lambda: "cannot start a thread" in caplog.text)
+    network.configure(2, lmc=1)
+    assert changed.wait(30)
 
 
 def test_closing_ends_the_threads_and_refuses_even_cached_paths(port, sa):

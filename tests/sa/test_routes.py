@@ -1,8 +1,11 @@
 """Paths where there is no SA to ask."""
 
 import asyncio
+import concurrent.futures
 import errno
 import json
+import socket
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -102,3 +105,17 @@ def test_a_thread_that_outlives_the_main_one_gets_paths_and_connections():
         threading.Thread(target=late).start()
     """)
     assert (done.stdout, done.stderr) == ("::ffff:192.0.2.2 RTS\n", "")
+
+
+def test_a_look_up_behind_slow_ones_keeps_its_timeout(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: release.wait(60) and [])
+    with ibpy.open("soft0") as device, SAClient(device) as sa:
+        slow = [sa.submit_path(f"host{n}", timeout=60) for n in range(40)]
+        try:
+            with pytest.raises(ibpy.Timeout, match="busy with other look-ups"):
+                sa.path(device.port.gids()[0].gid, timeout=0.05)
+            assert not any(future.done() for future in slow)
+        finally:
+            release.set()
+            concurrent.futures.wait(slow)

@@ -131,7 +131,7 @@ def test_an_srqs_receives_count_against_every_cq_that_it_feeds(rdma_device):
 @pytest.mark.rdma("direct_connect")
 def test_an_overrun_that_still_happens_raises_in_the_waiter(rdma_device, link):
     cq = rdma_device.create_cq(2)
-    cq._set_size(64)  # hides the true size from the books
+    cq._set_size(64)  # hides the true size from the request tracking
     a, b = link(b={"recv_cq": cq})
     b.recv_batch([b.pd.alloc(1)] * 40).post()
     with rdma_device.events() as events:

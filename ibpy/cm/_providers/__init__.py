@@ -18,5 +18,6 @@ def providers_for(choice: str, *, has_secret: bool) -> list[Provider]:
             f"provider must be {', '.join(others)} or {last}, not {quoted(choice)}"
         )
     if has_secret and not PROVIDERS[choice].checks_secret:
-        raise InvalidArgument(f'{choice} cannot check a secret; use provider="socket" or "auto"')
+        title = PROVIDERS[choice].title
+        raise InvalidArgument(f'{title} cannot check a secret; use provider="socket" or "auto"')
     return [PROVIDERS[choice]]

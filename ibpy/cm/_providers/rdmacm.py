@@ -57,7 +57,7 @@ _ENDINGS = {
 
 
 class RdmaCmProvider(Provider):
-    name = "rdmacm"
+    name, title = "rdmacm", "rdma_cm"
 
     async def connect(
         self,
