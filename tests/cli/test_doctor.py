@@ -215,3 +215,21 @@ def test_a_sound_adapter_gets_no_warning_even_without_rc(doctor, like, detail):
         _, findings = doctor("--device", "soft0")
     assert {f["level"] for check, f in findings.items() if check.startswith("soft0")} == {"ok"}
     assert detail in findings["soft0 loopback"]["detail"]
+
+
+@pytest.mark.parametrize("name", ["IBPY_TRAFFIC_CLASS", "IBPY_SL", "IBPY_GID_INDEX", "IBPY_PKEY"])
+def test_a_bad_default_is_a_problem_that_names_its_variable(doctor, monkeypatch, name):
+    monkeypatch.setenv(name, "lossless")
+    status, findings = doctor("--device", "soft0")
+    assert status == 1
+    assert any(name in f["detail"] for f in findings.values() if f["level"] == "problem")
+
+
+def test_a_default_that_overrides_the_sites_tos_is_pointed_out(doctor, monkeypatch, tmp_path):
+    (tmp_path / "soft0/ports/1").mkdir(parents=True)
+    (tmp_path / "soft0/ports/1/default_roce_tos").write_text("106\n")
+    monkeypatch.setattr(site.site, "CONFIGFS", tmp_path)
+    monkeypatch.setattr(site, "is_embedded", lambda _: False)
+    monkeypatch.setenv("IBPY_TRAFFIC_CLASS", "32")
+    detail = doctor("--device", "soft0")[1]["soft0 ToS"]["detail"]
+    assert detail.startswith("default_roce_tos gives 106 (DSCP 26, ECN 2), but ibpy takes 32")

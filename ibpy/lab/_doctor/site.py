@@ -48,9 +48,8 @@ def type_of_service(check: str, port: Port) -> Finding:
         return Finding(check, "ok", "the embedded device has no lossless class")
     folder = Path(site.CONFIGFS, port.device.name)
     file = folder / f"ports/{port.number}/default_roce_tos"
-    try:  # The folder exists only while someone has made it. The value outlasts it.
-        tos, source = int(file.read_text()), "default_roce_tos"
-    except OSError:
+    tos, source = site.default_roce_tos(port), "default_roce_tos"
+    if tos is None:  # The folder exists only while someone has made it. The value outlasts it.
         try:
             tos, source = run_blocking(_tos_of_a_route(port)), "rdma_cm's route"
         except Error as error:
@@ -62,6 +61,8 @@ def type_of_service(check: str, port: Port) -> Finding:
                 "make rdma_cm work on this device, or set IBPY_TRAFFIC_CLASS to the site's ToS",
             )
     detail = f"{source} gives {tos} (DSCP {tos >> 2}, ECN {tos & 3})"
+    if (chosen := site.traffic_class()) not in (None, tos):
+        return Finding(check, "ok", f"{detail}, but ibpy takes {chosen} from IBPY_TRAFFIC_CLASS")
     if not tos:
         how = f"`mkdir -p {folder}` and write its ToS to {file}"
         return Finding(check, "ok", f"{detail}; if the site has a lossless class, {how}")
