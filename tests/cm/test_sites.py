@@ -160,6 +160,7 @@ def test_every_way_to_give_a_scope_connects_and_keeps_it(rxe, new_rxe):
         options = rxe.connecting(provider=provider)
         with ibpy.cm.connect(address, **options) as client, listener.accept(PATIENCE) as server:
             assert (client.peer[0], client.device.name) == (f"{host}%{near}", "near")
+            assert server.peer[0].endswith(f"%{far}")
             assert carries(client, server)
 
 

@@ -15,6 +15,7 @@ from ibpy.verbs._memory import region as registration
 from ibpy.verbs._memory.buffers import start_of
 from ibpy.verbs._memory.mappings import why_not_pinned
 from tests.processes import in_fork
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -155,7 +156,7 @@ def test_a_dropped_buffer_lives_until_its_request_is_flushed(rc):
     assert alive() is not None
     b.modify(ibpy.QPState.ERR)
     b.recv_cq.wait(1, PATIENCE, check=False)
-    assert alive() is None
+    eventually(lambda: alive() is None)  # on iWARP, the connection's monitor may be releasing it
 
 
 @pytest.mark.rdma("direct_connect")

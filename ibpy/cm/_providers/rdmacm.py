@@ -159,8 +159,17 @@ class CmAcceptor:
         if event and event.type is EventType.DEVICE_REMOVAL:
             raise NoDevice(errno.ENODEV, _ENDINGS[event.type])
         if event and event.new_id:
-            return CmRequest(CmLink(event.new_id), event.new_id.destination, event.parameters)
+            return CmRequest(CmLink(event.new_id), self._peer_of(event.new_id), event.parameters)
         return None
+
+    def _peer_of(self, cm_id: Id) -> IpAddress:
+        """A request carries no scope, so a link-local peer gets that of the address it reached."""
+        peer = cm_id.destination
+        if peer.ifindex or peer.ip.version != 6 or not peer.ip.is_link_local:
+            return peer
+        ours = [self.address, *(each.address for each in _rdmacm.interface_addresses())]
+        scopes = (address.ifindex for address in ours if address.ip == cm_id.source.ip)
+        return peer._replace(ifindex=next(scopes, 0))
 
     def close(self) -> None:
         self._id.close()
