@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from unittest import mock
 
+from ibpy._runtime import Workers, workers
 from ibpy.cm._devices import _pool
 from tests.waiting import eventually
 
@@ -76,6 +77,8 @@ def interrupt_everywhere(job, every=1):
 @contextlib.contextmanager
 def no_new_threads():
     """As under a container's limit on processes. No idle worker is left to take a call either."""
-    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("no new thread")):
-        eventually(lambda: "ibpy-worker" not in [thread.name for thread in threading.enumerate()])
+    with (
+        mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("no new thread")),
+        mock.patch.object(workers, "_pools", Workers("worker")._pools),
+    ):
         yield

@@ -236,13 +236,15 @@ def test_a_route_does_not_keep_its_device_from_being_deleted(rxe):
     assert subprocess.Popen(["rdma", "link", "delete", "brief"]).wait(PATIENCE) == 0
 
 
-def test_a_listener_ends_with_its_device_but_outlasts_one_that_only_failed(net, faults):
-    listener = net.listen()
+def test_a_socket_listener_outlasts_a_device_that_only_failed(net, faults):
+    listener = net.listen(provider="socket")
     faults.on(net.device).fail_device()
     eventually(lambda: all(claim.closed for claim in listener._server.acceptors.devices.values()))
     with pytest.raises(ibpy.Timeout):
         listener.accept(0.1)
-    faults.heal()
+
+
+def test_a_listener_ends_with_its_device(net, faults):
     listener = net.listen()
     client, server = net.connect(listener), net.accept(listener)
     woken = waiters_wake(listener, server, client, faults.on(net.device).remove_device)
