@@ -39,7 +39,7 @@ test: lint test-host test-guest ## all three of lint, test-host and test-guest
 
 test-host: build ## the tests, on this machine's devices or else the embedded one
 	$(NEED) test vm
-	$(BIN)/pytest -m 'not guest and not soak' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not guest and not soak' $(ARGS)
 
 test-guest: build ## every test that needs a device, on real rxe and siw, in one boot
 	$(NEED) test vm
