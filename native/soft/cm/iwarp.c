@@ -1,7 +1,7 @@
 /* On iWARP the kernel moves the QP along with its connection. The messages stay InfiniBand's. */
 #include "cm.h"
 
-enum { ACK_TIMEOUT = 14, MOST_RETRIES = 7 };
+enum { ACK_TIMEOUT = 14, MAX_RETRIES = 7 };
 
 bool id_is_iwarp(const struct cm_id *id)
 {
@@ -23,7 +23,7 @@ void iwarp_start_qp(struct cm_id *id)
     qp->attr.max_dest_rd_atomic = MIN(connection->responder_resources, MAX_RD_ATOMIC);
     qp->attr.max_rd_atomic = MIN(connection->initiator_depth, MAX_RD_ATOMIC);
     qp->attr.timeout = ACK_TIMEOUT;
-    qp->attr.retry_cnt = MOST_RETRIES;
+    qp->attr.retry_cnt = MAX_RETRIES;
     qp->responder.psn = connection->local_psn;
     requester_start_at(qp, connection->remote_psn);
     qp->attr.qp_state = IBV_QPS_RTS;
