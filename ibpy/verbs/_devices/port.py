@@ -148,15 +148,14 @@ class Port:
         table = self.gids()
         if self.device.transport == Transport.IWARP:
             address = None  # its one GID is the MAC address
-        if address is not None:
-            fitting, wanted = [e for e in table if e.gid == Gid(address)], f"GID {Gid(address)}"
-        else:
-            fitting, wanted = table, "GID"
-        if index is None and (address is None or any(self._is_pinned(e) for e in fitting)):
+        gid = None if address is None else Gid(address)
+        fitting = [entry for entry in table if gid in (None, entry.gid)]
+        if index is None and (gid is None or any(map(self._is_pinned, fitting))):
             index = self.device._gid_index
-        if index is not None:
-            fitting, wanted = [e for e in fitting if e.index == index], f"{wanted} at index {index}"
+        fitting = [entry for entry in fitting if index in (None, entry.index)]
         if not fitting:
+            wanted = "GID" if gid is None else f"GID {gid}"
+            wanted += "" if index is None else f" at index {index}"
             rows = ", ".join(map(str, table))
             fix = f"its table holds {rows}" if table else "give its network interface an address"
             raise StateError(errno.EADDRNOTAVAIL, f"{self} has no {wanted}; {fix}")
