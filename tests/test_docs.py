@@ -36,7 +36,7 @@ def test_the_pyverbs_example_runs(rdma_device, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, "/usr/lib/python3/dist-packages"])
     pytest.importorskip("pyverbs.qp")
     page = ROOT / "docs/pyverbs.md"
-    assert run(page, examples(page))["ours"].path.sl_source == "default"
+    assert run(page, examples(page))["ours"].path.sl_source == "route"
 
 
 def test_the_connections_example_prints_what_it_says(capsys):
