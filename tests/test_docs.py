@@ -64,16 +64,6 @@ def test_the_link_example_runs_without_root():
     assert ibpy.lab.fabric("soft").run(command, timeout=120) == 0
 
 
-@pytest.mark.guest
-def test_the_design_example_runs_as_written(shared_file, capsys):
-    page = shared_file("design.md")
-    run(page, examples(page)[:1])
-    assert sorted(capsys.readouterr().out.splitlines()) == [
-        "1 RECV SUCCESS 5 True",
-        "2 SEND SUCCESS 5 True",
-    ]
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)

@@ -27,7 +27,9 @@ def test_waiters_cost_no_descriptors_and_all_wake(rdma_device_name, shared):
 
     async def main(device):
         channel = device.create_channel() if shared else None
-        cqs = [device.create_cq(256, channel=channel) for _ in range(count)]
+        # Five pages each, so that none of siw's is mapped at page 144: see docs/limits.md.
+        size = 512 if device.transport is ibpy.Transport.IWARP else 1
+        cqs = [device.create_cq(size, channel=channel) for _ in range(count)]
         before = len(descriptors())
         tasks = await start_waiting(cqs)
         assert len(descriptors()) - before <= 1
