@@ -15,8 +15,8 @@ from ibpy.lab._links import why_no_links
 from ibpy.lab._loopback import address_of, connected, own_queues
 from ibpy.lab._pcap import Frame, write_pcap
 from ibpy.lab._process import kill_daemon, spawn_daemon, stop_signals
-from ibpy.lab._process_tree import descendants
 from ibpy.lab._sniffer import MAX_FRAMES, Sniffer
+from ibpy.lab._supervisor import descendants
 from ibpy.lab._wires import RxeWire, Wire, lab_interface, renew_rxe, wait_until, wire_of
 from ibpy.lab.faults import _impairment as checked_impairment
 from ibpy.lab.soft._adapters import ADAPTERS, adapter_name

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import errno
+import marshal
 import math
 import os
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,13 +20,13 @@ from typing import Any, Self
 
 from ibpy._errors import Timeout
 from ibpy._text import printable
+from ibpy.lab import _supervisor
 from ibpy.lab._errors import LabError
-from ibpy.lab._process_tree import terminate_tree
 
 CANNOT_RUN, NOT_FOUND = 126, 127
 SBIN = "/usr/local/sbin:/usr/sbin:/sbin"
 _STOP_TIMEOUT = 5
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,9 +120,8 @@ def find_program(name: str, package: str) -> str:
 
 def spawn_daemon(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
     """Starts a process that Ctrl-C does not reach, and that dies with the calling thread."""
-    return subprocess.Popen(
-        command, start_new_session=True, preexec_fn=_parent_death_signal(signal.SIGKILL), **options
-    )
+    die_with_parent = _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return subprocess.Popen(command, start_new_session=True, preexec_fn=die_with_parent, **options)
 
 
 def kill_daemon(process: subprocess.Popen[bytes]) -> None:
@@ -159,55 +161,62 @@ def run_here(job: Job, environment: Mapping[str, str], signals: Signals) -> int:
     # At a terminal the command stays in our process group, so that job control works and Ctrl-C
     # reaches it directly. Elsewhere it gets its own, so that we can signal its children too.
     interactive = any(map(in_foreground, (job.stdin, job.stdout, job.stderr)))
+    mask = list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+    order = marshal.dumps((job.command, dict(environment), mask, not interactive, _STOP_TIMEOUT))
     early: list[int] = []
     signals.relay = early.append
-    try:
-        process = subprocess.Popen(
-            job.command,
-            env=environment,
-            cwd=job.cwd,
-            stdin=job.stdin,
-            stdout=job.stdout,
-            stderr=job.stderr,
-            close_fds=False,  # what our own caller passed down, as for `<(command)`
-            start_new_session=not interactive,
-            preexec_fn=_parent_death_signal(signal.SIGTERM),
-        )
-    except OSError as error:
-        return job.not_started(error.errno or errno.ENOEXEC)
+    channel, theirs = socket.socketpair()
+    with channel:
+        with theirs:
+            supervisor = _start_supervisor(job, theirs.fileno(), own_session=not interactive)
 
-    def send(number: int) -> None:
-        if interactive:
-            process.send_signal(number)
-        else:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, number)
+        def relay(number: int) -> None:
+            if not (interactive and number == signal.SIGINT):
+                supervisor.send_signal(number)
 
-    def relay(number: int) -> None:
-        if not (interactive and number == signal.SIGINT):
-            send(number)
-
-    signals.relay = relay
-    for number in early:
-        relay(number)
-    try:
-        # Given a limit, this polls, and so also notices a signal that reached another thread.
-        status = process.wait(job.timeout or math.inf)
-    except subprocess.TimeoutExpired:
-        raise job.timed_out() from None
-    finally:
-        signals.ignore()
-        terminate_tree(process.pid, _STOP_TIMEOUT, reaped=process.returncode is not None)
-        for number in signal.SIGTERM, signal.SIGKILL:  # where /proc could not show the process tree
-            if process.poll() is None:
-                send(number)
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_STOP_TIMEOUT)
+        try:
+            channel.sendall(order)
+            signals.relay = relay
+            for number in early:
+                supervisor.send_signal(number)
+            # Given a limit, this polls, and so also notices a signal that reached another thread.
+            status = supervisor.wait(job.timeout or math.inf)
+        except subprocess.TimeoutExpired:
+            raise job.timed_out() from None
+        finally:
+            signals.ignore()
+            supervisor.send_signal(_supervisor.END)
+            supervisor.wait()
+        with suppress(BlockingIOError):
+            if code := channel.recv(1, socket.MSG_DONTWAIT):
+                return job.not_started(code[0])
     return status if status >= 0 else 128 - status
 
 
-def _parent_death_signal(number: int) -> Callable[[], object]:
+def _start_supervisor(job: Job, channel: int, *, own_session: bool) -> subprocess.Popen[bytes]:
+    end_with_parent = _prctl(_PR_SET_PDEATHSIG, _supervisor.END)
+    adopt_orphans = _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+    def prepare() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _supervisor.SIGNALS)
+        os.set_inheritable(channel, True)
+        end_with_parent()
+        adopt_orphans()
+
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", _supervisor.__file__, str(channel)],
+        cwd=job.cwd,
+        stdin=job.stdin,
+        stdout=job.stdout,
+        stderr=job.stderr,
+        close_fds=False,  # what our own caller passed down, as for `<(command)`
+        start_new_session=own_session,
+        preexec_fn=prepare,
+    )
+
+
+def _prctl(option: int, value: int) -> Callable[[], object]:
     import ctypes
 
     prctl = ctypes.CDLL(None).prctl  # looked up now: the forked child must take no lock
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))
+    return lambda: prctl(option, int(value))

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -176,6 +177,34 @@ def test_the_time_limit_ends_a_stubborn_child_of_an_obedient_command(
     with pytest.raises(Timeout):
         Toy().run(["sh", "-c", script], cwd=tmp_path, timeout=1)
     eventually(lambda: not is_running(int((tmp_path / "pid").read_text())), 10)
+
+
+@pytest.mark.parametrize("at_a_terminal", [False, True])
+@pytest.mark.parametrize("launcher", ["", "nohup", "setsid", "env -i setsid"])
+def test_a_child_in_the_background_ends_with_the_command(
+    tmp_path, monkeypatch, launcher, at_a_terminal
+):
+    monkeypatch.setattr(_process, "in_foreground", lambda _: at_a_terminal)
+    child = "sh -c 'echo $$ > pid; exec sleep 100'"
+    script = f"({launcher} {child} &); until [ -s pid ]; do sleep 0.01; done; exit 3"
+    assert Toy().run(["sh", "-c", script], cwd=tmp_path) == 3
+    assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
+
+
+def test_a_daemon_ends_with_a_lab_that_is_killed(pytestconfig):
+    command = on_toy("(setsid sh -c 'echo $$; exec sleep 100' &); sleep 100")
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) as lab:
+        daemon = int(lab.stdout.readline())
+        lab.kill()
+    eventually(lambda: not is_running(daemon))
+
+
+def test_the_command_gets_our_signal_mask_and_environment(capfd):
+    program = ["sh", "-c", "grep SigBlk /proc/self/status; echo ${LC_CTYPE-unset}"]
+    subprocess.run(program, env=os.environ | {"LC_ALL": ""})
+    plain = capfd.readouterr().out
+    Toy().run(program, env={"LC_ALL": ""})
+    assert capfd.readouterr().out == plain
 
 
 def test_the_command_inherits_what_the_shell_passed_down():
