@@ -1,13 +1,9 @@
 """Reading numbers as people write them, and showing text that cannot be trusted."""
 
 import operator
-import re
 from typing import SupportsIndex
 
 from ibpy._errors import InvalidArgument
-
-_MAX_NUMBER_LENGTH = 64
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.ASCII | re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -44,22 +40,6 @@ def parse_int(name: str, value: int | str, low: int, high: int) -> int:
             f"{name} must be a number such as 16 or 0x10, not {quoted(value)}"
         ) from None
     return in_range(name, number, low, high)
-
-
-def parse_size(value: int | str, name: str = "size") -> int:
-    """Reads a byte count: 4096, 0x1000, "4k", "4 KiB", "1.5M". Every suffix is a power of 1024."""
-    if not isinstance(value, str) or value.strip().lower().startswith("0x"):
-        return parse_int(name, value, 0, 2**63 - 1)
-    match = len(value) <= _MAX_NUMBER_LENGTH and _SIZE.fullmatch(value.strip().replace("_", ""))
-    if match:
-        whole, _, fraction = match[1].partition(".")
-        unit = 1024 ** " kmgt".index((match[2] or " ").lower())
-        size, rest = divmod(int(whole + fraction) * unit, 10 ** len(fraction))
-        if not rest:
-            return in_range(name, size, 0, 2**63 - 1)
-    raise InvalidArgument(
-        f"{name} must be a whole number of bytes such as 4096, 64k or 1MiB, not {quoted(value)}"
-    )
 
 
 def format_size(size: int) -> str:

@@ -2,7 +2,7 @@
 
 from ibpy.bench import _demo as demo
 from ibpy.bench._nodes.remote import Address
-from ibpy.bench._plan import Cell, parse_cpus, parse_rate
+from ibpy.bench._plan import Cell, parse_cpus
 from ibpy.bench._report import tables
 from ibpy.bench._report.report import Report, check_destinations
 from ibpy.bench._running.launch import Launch
@@ -17,7 +17,6 @@ __all__ = [
     "choose_plan",
     "demo",
     "parse_cpus",
-    "parse_rate",
     "result_file",
     "tables",
 ]

@@ -47,14 +47,6 @@ MAX_CPU = 8191
 _EMULATED = {"repeats": 3, "seconds": 0.2, "warmup": 0.02, "pings": 20}
 
 _IMPORT_PATH = re.compile(r"\w[\w.]*:\w+")
-_RATE = re.compile(r"(\d+(?:\.\d*)?) ?([kKmMgG]?)(?:b(?:its?)?(?:/s|ps)?)?", re.ASCII)
-
-
-def parse_rate(text: str) -> float:
-    """Reads bits a second, such as 500M, 2.5G or "10 Gbit/s", and returns Mbit/s."""
-    if not (match := _RATE.fullmatch(text.strip())):
-        raise InvalidArgument(f"rate must be bits a second, such as 500M, not {quoted(text)}")
-    return float(match[1]) * {"": 1e-6, "k": 1e-3, "m": 1, "g": 1e3}[match[2].lower()]
 
 
 def parse_cpus(text: str) -> frozenset[int]:

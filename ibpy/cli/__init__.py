@@ -12,6 +12,7 @@ import click
 
 from ibpy._errors import Error, InvalidArgument
 from ibpy._text import printable
+from ibpy._values import normalize_name
 
 FAILURE, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
@@ -31,7 +32,10 @@ class _LazyGroup(click.Group):
 
 @click.group(
     cls=_LazyGroup,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": normalize_name,
+    },
     epilog="Example: ibpy lab run --on soft -- ibpy devices",
 )
 @click.version_option(package_name="ibpy")

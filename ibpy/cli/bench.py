@@ -14,11 +14,13 @@ from typing import Any
 import click
 
 from ibpy import bench, lab
-from ibpy._text import parse_size, printable
+from ibpy._text import printable
+from ibpy._values import normalize_name, parse_rate
 from ibpy.bench import WORKLOADS, Plan, Run, Settings
-from ibpy.bench._internal import Address, Launch, choose_plan, parse_cpus, parse_rate, result_file
+from ibpy.bench._internal import Address, Launch, choose_plan, parse_cpus, result_file
 from ibpy.cli._bench_output import Outputs, Progress
 from ibpy.cli._output import json_option
+from ibpy.cli._types import DURATION, INTEGER, SIZE
 from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -58,30 +60,30 @@ def command() -> None:
     "--strategy",
     "strategies",
     multiple=True,
+    callback=_parsed(lambda name: name if ":" in name else normalize_name(name)),
     metavar=f"[{'|'.join(STRATEGIES)}]",
     help="Repeatable. Default: all. MODULE:CLASS names one of your own.",
 )
 @_axis("sender", list(SENDERS), "Repeatable. Default: both.")
-@click.option("--seconds", type=float, help=f"Of load in a repeat. Default: {Settings.seconds}.")
-@click.option("--repeats", type=int, help=f"Default: {Plan.repeats}.")
-@click.option("--pings", type=int, help=f"Timed in each repeat. Default: {Settings.pings}.")
-@click.option("--warmup", type=float, help=f"Seconds of load before. Default: {Settings.warmup}.")
+@click.option("--seconds", type=DURATION, help=f"Of load in a repeat. Default: {Settings.seconds}.")
+@click.option("--repeats", type=INTEGER, help=f"Default: {Plan.repeats}.")
+@click.option("--pings", type=INTEGER, help=f"Timed in each repeat. Default: {Settings.pings}.")
+@click.option("--warmup", type=DURATION, help=f"Of load before. Default: {Settings.warmup}.")
 @click.option(
     "--size",
-    callback=_parsed(parse_size),
-    metavar="BYTES",
+    type=SIZE,
     help=f"Of a datagram's payload. Default: {Settings.size}, if the MTU allows.",
 )
 @click.option(
     "--rate",
     "rate_mbps",
-    callback=_parsed(parse_rate),
+    callback=_parsed(lambda text: parse_rate(text) / 1e6),
     metavar="BITS",
     help="Offered load each way, such as 500M or 10G. Default: unlimited.",
 )
-@click.option("--streams", type=int, help="Sockets, each with its own generator thread.")
-@click.option("--budget", type=int, help=f"Completions in a poll. Default: {Settings.budget}.")
-@click.option("--queue-depth", type=int, help=f"Default: {Settings.queue_depth}.")
+@click.option("--streams", type=INTEGER, help="Sockets, each with its own generator thread.")
+@click.option("--budget", type=INTEGER, help=f"Completions in a poll. Default: {Settings.budget}.")
+@click.option("--queue-depth", type=INTEGER, help=f"Default: {Settings.queue_depth}.")
 @click.option("--claims-only", is_flag=True, help="Measure only the cells that the claims compare.")
 @click.option("--cross-check", is_flag=True, default=None, help="Load one cell with iperf3 too.")
 @click.option(
@@ -110,7 +112,7 @@ def command() -> None:
     metavar="HOST[:PORT]",
     help="Run against the server there.",
 )
-@click.option("--timeout", type=float, help="Seconds to wait for a silent node. Default: 30.")
+@click.option("--timeout", type=DURATION, help="Seconds to wait for a silent node. Default: 30.")
 @click.option("--output", type=_FILE, help="Keep the result in this JSON file as it grows.")
 @click.option("--resume", is_flag=True, help="Finish the run that is in the --output file.")
 @_output_options

@@ -11,6 +11,7 @@ import click
 from ibpy import completion, verbs
 from ibpy._text import printable
 from ibpy.cli._output import json_option, print_json, print_table
+from ibpy.cli._types import INTEGER, SIZE
 from ibpy.ipoib import Interface, read_status
 from ibpy.ipoib._internal import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
 
@@ -37,11 +38,11 @@ def command() -> None:
 @click.option("--device", metavar="DEV[:PORT]", help="By default $IBPY_DEVICE, or the first.")
 @click.option("--address", "addresses", metavar="CIDR", multiple=True, help="IPv4 or IPv6; repeat.")
 @_netns_option
-@click.option("--mtu", type=int, help="By default the most that the link carries.")
+@click.option("--mtu", type=SIZE, help="By default the most that the link carries.")
 @click.option("--pkey", metavar="N", help="The partition. By default the port's first.")
 @click.option("--qkey", metavar="N", help="Keep links on one RoCE network apart.")
-@click.option("--sl", type=int, help="Override the service level of every path.")
-@click.option("--gid-index", type=int, help="Override the choice of GID.")
+@click.option("--sl", type=INTEGER, help="Override the service level of every path.")
+@click.option("--gid-index", type=INTEGER, help="Override the choice of GID.")
 @click.option(
     "--mode", type=click.Choice(MODES), help="By default datagram, unless peers are given."
 )
@@ -59,7 +60,11 @@ def command() -> None:
     "--sender", completion.SENDERS, completion.DEFAULT_SENDER, "How sends are posted."
 )
 @click.option(
-    "--queue-depth", default=DEFAULT_QUEUE_DEPTH, show_default=True, help="Datagrams under way."
+    "--queue-depth",
+    type=INTEGER,
+    default=DEFAULT_QUEUE_DEPTH,
+    show_default=True,
+    help="Datagrams under way.",
 )
 @click.option("--offload/--no-offload", default=True, help="Segment and coalesce for the host.")
 @click.option("--capture", metavar="FILE", help="Write every frame to a pcap file.")

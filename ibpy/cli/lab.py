@@ -12,6 +12,7 @@ from click.core import ParameterSource
 
 from ibpy._errors import Timeout
 from ibpy.cli import _fail
+from ibpy.cli._types import DURATION, INTEGER
 from ibpy.lab import FABRICS, GuestCrash, fabric
 from ibpy.lab._internal import fabric_class
 
@@ -33,7 +34,7 @@ def _click_type(hint: Any) -> dict[str, Any]:
         return {"type": click.Choice(arguments)}
     if hint is bool:
         return {"is_flag": True}
-    return {"type": click.Path(path_type=Path) if hint is Path else hint}
+    return {"type": {Path: click.Path(path_type=Path), int: INTEGER}.get(hint, hint)}
 
 
 def _fabric_options() -> Iterator[click.Option]:
@@ -63,7 +64,7 @@ def command() -> None:
     epilog="Example: ibpy lab run --on vm -- ibv_devices",
 )
 @click.option("--on", type=click.Choice(FABRICS), required=True, help="The fabric to run on.")
-@click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
+@click.option("--timeout", type=DURATION, help="End the command after this long.")
 @click.option(
     "--share",
     type=click.Path(exists=True, file_okay=False),

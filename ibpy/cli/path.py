@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ibpy.cli._output import json_option, print_json, print_table
+from ibpy.cli._types import DURATION
 from ibpy.sa import SAClient, SAError
 from ibpy.sa._internal import PathQuery
 from ibpy.verbs import Path
@@ -28,9 +29,14 @@ _DROPPING_VL = 15
 @click.option("--qos-class", metavar="N", help="The QoS class; on RoCE, the IP type of service.")
 @click.option("--pkey", metavar="N", help="The partition.  [default: the port's first]")
 @click.option("--sl", metavar="N", help="Insist on this service level.")
-@click.option("--mtu", metavar="BYTES", help="Such as 2048, '>=1024' or best.")
-@click.option("--rate", "rate_gbps", metavar="GBPS", help="Such as 100, '>=25' or best.")
-@click.option("--timeout", type=float, default=10, show_default=True, metavar="SECONDS")
+@click.option("--mtu", metavar="BYTES", help="Such as 2048, 2K, '>=1024' or best.")
+@click.option(
+    "--rate",
+    "rate_gbps",
+    metavar="RATE",
+    help="Such as 100, 100G, '>=25G' or best.",
+)
+@click.option("--timeout", type=DURATION, default="10s", show_default=True)
 @json_option
 def command(dest: str, device: str | None, timeout: float, as_json: bool, **options: Any) -> None:
     """Show the path to DEST, its service level and virtual lane.

@@ -8,8 +8,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ibpy._text import parse_int
 from ibpy.cli._output import json_option, print_json, print_table
+from ibpy.cli._types import DURATION, INTEGER, SHARE
 from ibpy.lab import LabError
 from ibpy.lab._internal import stop_signals
 from ibpy.lab.faults import Faults
@@ -19,18 +19,7 @@ _IMPAIRMENTS = ("drop", "duplicate", "reorder", "delay")
 _QUALIFIERS = {"seed", "reliable", "after", "qp_num"}
 
 _device_argument = click.argument("device", default="soft0")
-_pid_option = click.option("--pid", type=int, help="Act on the fabric that this process is on.")
-
-
-class _Seconds(click.FloatRange):
-    name = "seconds"
-
-    def __init__(self) -> None:
-        super().__init__(0, 1e9)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        return seconds if seconds >= 0 else self.fail(f"{value} is not a time", param, ctx)  # NaN
+_pid_option = click.option("--pid", type=INTEGER, help="Act on the fabric that this process is on.")
 
 
 def _attach(pid: int | None) -> SoftFabric:
@@ -54,7 +43,7 @@ def _wait(seconds: float | None) -> None:
         signal.sigtimedwait(stop_signals(), seconds)
 
 
-@click.group(epilog="Example: ibpy soft fault soft0 --drop 0.01 --seconds 10 --pid 4711")
+@click.group(epilog="Example: ibpy soft fault soft0 --drop 1% --seconds 10 --pid 4711")
 def command() -> None:
     """Disturb and watch programs that run on the embedded device.
 
@@ -64,24 +53,24 @@ def command() -> None:
 
 @command.command(epilog="Example: ibpy soft fault soft1 --down --seconds 2")
 @_device_argument
-@click.option("--drop", type=float, metavar="CHANCE", help="Lose datagrams (0 to 1).")
-@click.option("--duplicate", type=float, metavar="CHANCE", help="Deliver datagrams twice.")
-@click.option("--reorder", type=float, metavar="CHANCE", help="Let datagrams be overtaken.")
-@click.option("--delay", type=float, metavar="SECONDS", help="Make every datagram late.")
-@click.option("--seed", type=int, default=0, help="Fixes which datagrams suffer.")
+@click.option("--drop", type=SHARE, help="Lose datagrams (such as 1% or 0.01).")
+@click.option("--duplicate", type=SHARE, help="Deliver datagrams twice.")
+@click.option("--reorder", type=SHARE, help="Let datagrams be overtaken.")
+@click.option("--delay", type=DURATION, help="Make every datagram late (such as 10ms).")
+@click.option("--seed", type=INTEGER, default=0, help="Fixes which datagrams suffer.")
 @click.option("--reliable", is_flag=True, help="Treat RC packets like datagrams.")
 @click.option("--fail-send", metavar="STATUS", help="Fail one send, e.g. with RETRY_EXC_ERR.")
 @click.option("--fail-recv", metavar="STATUS", help="Fail one receive.")
-@click.option("--fail-registrations", type=int, metavar="COUNT", help="Fail them with ENOMEM.")
+@click.option("--fail-registrations", type=INTEGER, metavar="COUNT", help="Fail them with ENOMEM.")
 @click.option(
     "--fail-connect",
     metavar="HOW",
     help="Fail one connect: rejected, lost, unreachable, no-route or no-address.",
 )
-@click.option("--delay-connect", type=float, metavar="SECONDS", help="Make every connect slow.")
+@click.option("--delay-connect", type=DURATION, help="Make every connect slow.")
 @click.option("--disconnect", is_flag=True, help="End the port's rdma_cm connections.")
-@click.option("--after", type=int, default=0, metavar="COUNT", help="Let this many pass first.")
-@click.option("--qp-num", metavar="N", help="Fail a request of this QP only.")
+@click.option("--after", type=INTEGER, default=0, metavar="COUNT", help="Let this many pass first.")
+@click.option("--qp-num", type=INTEGER, help="Fail a request of this QP only.")
 @click.option("--down", is_flag=True, help="Take the port down.")
 @click.option("--gid", metavar="GID", help="Replace the port's GID of the same IP version.")
 @click.option("--lid", metavar="N", help="Change the port's LID.")
@@ -89,7 +78,7 @@ def command() -> None:
 @click.option("--reregister", is_flag=True, help="Raise CLIENT_REREGISTER.")
 @click.option("--fail-device", is_flag=True, help="Fail the whole device.")
 @click.option("--remove-device", is_flag=True, help="Unplug the device.")
-@click.option("--seconds", type=_Seconds(), help="Wait this long, then end these faults.")
+@click.option("--seconds", type=DURATION, help="Wait this long, then end these faults.")
 @_pid_option
 def fault(device: str, seconds: float | None, pid: int | None, **wanted: Any) -> None:
     """Make DEVICE misbehave, until `ibpy soft heal`. It may also be a simulated host."""
@@ -120,7 +109,7 @@ def heal(device: str, pid: int | None) -> None:
 
 @command.command(epilog="Example: ibpy soft counters soft0 --sl 3 --json")
 @_device_argument
-@click.option("--sl", type=int, help="Show only the traffic of this service level.")
+@click.option("--sl", type=INTEGER, help="Show only the traffic of this service level.")
 @_pid_option
 @json_option
 def counters(device: str, sl: int | None, pid: int | None, as_json: bool) -> None:
@@ -135,7 +124,7 @@ def counters(device: str, sl: int | None, pid: int | None, as_json: bool) -> Non
 
 @command.command(epilog="Example: ibpy soft capture traffic.pcap --seconds 5")
 @click.argument("file", type=click.Path(dir_okay=False))
-@click.option("--seconds", type=_Seconds(), help="Stop after this long.")
+@click.option("--seconds", type=DURATION, help="Stop after this long.")
 @_pid_option
 def capture(file: str, seconds: float | None, pid: int | None) -> None:
     """Write the fabric's packets to a pcap FILE, until interrupted."""
@@ -146,10 +135,7 @@ def capture(file: str, seconds: float | None, pid: int | None) -> None:
 
 def _inject(faults: Faults, wanted: dict[str, Any]) -> None:
     impairments = {name: wanted[name] for name in _IMPAIRMENTS if wanted[name] is not None}
-    qp_num = (
-        None if wanted["qp_num"] is None else parse_int("qp_num", wanted["qp_num"], 1, 0xFFFFFF)
-    )
-    after = wanted["after"]
+    after, qp_num = wanted["after"], wanted["qp_num"]
     if impairments:
         faults._add_impairments(impairments, wanted["seed"], wanted["reliable"])
     if (status := wanted["fail_send"]) is not None:

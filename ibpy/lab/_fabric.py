@@ -17,6 +17,7 @@ from typing import IO, Any, TypeVar
 
 from ibpy._errors import InvalidArgument, system_errors
 from ibpy._text import quoted
+from ibpy._values import parse_name
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import Interrupted, Job, Signals, run_here
 
@@ -119,8 +120,7 @@ def fabric(name: str, /, **options: Any) -> Fabric:
 
 
 def fabric_class(name: str) -> type[Fabric]:
-    if name not in FABRICS:
-        raise InvalidArgument(f"the fabric must be one of {', '.join(FABRICS)}, not {quoted(name)}")
+    name = parse_name(name, FABRICS, "the fabric")
     found: type[Fabric] = importlib.import_module(f"ibpy.lab.{name}").FABRIC
     return found
 

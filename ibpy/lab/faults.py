@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, quoted
+from ibpy._values import normalize_name, parse_name
 from ibpy.lab.soft import SoftFabric, SoftPort
 from ibpy.lab.soft._native import GID_TABLE, Impairment, Trigger
 from ibpy.lab.soft._spec import NO_GID
@@ -104,10 +105,8 @@ class Faults:
                 retries are used up, after more than a minute; "unreachable" gives that UNREACHABLE
                 at once. "no-route" gives ROUTE_ERROR and "no-address" ADDR_ERROR.
         """
-        if how not in _CONNECT_FAULTS:
-            choices = ", ".join(_CONNECT_FAULTS)
-            raise InvalidArgument(f"a connect cannot fail as {quoted(how)}; choose from {choices}")
-        self._arm(Trigger.CONNECT, 1 + _CONNECT_FAULTS.index(how), after, count, 0)
+        fault = parse_name(how, _CONNECT_FAULTS, "the way in which a connect fails")
+        self._arm(Trigger.CONNECT, 1 + _CONNECT_FAULTS.index(fault), after, count, 0)
 
     def delay_connect(self, seconds: float) -> None:
         """Holds back the request of every connect through rdma_cm, to or from this port."""
@@ -283,9 +282,9 @@ def _between(name: str, value: float, highest: float) -> float:
 
 
 def _failure(status: Status | str) -> Status:
-    failures = {member.name: member for member in Status if member is not Status.SUCCESS}
+    failures = {normalize_name(s.name): s for s in Status if s is not Status.SUCCESS}
     if isinstance(status, str):
-        found = failures.get(status.strip().upper().removeprefix("IBV_WC_"))
+        found = failures.get(normalize_name(status).removeprefix("ibv-wc-"))
     else:
         found = next((member for member in failures.values() if member == status), None)
     if found is None:

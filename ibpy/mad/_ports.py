@@ -11,6 +11,7 @@ from ibpy import verbs
 from ibpy._errors import ClosedError, InvalidArgument, NoDevice, VerbsError
 from ibpy._runtime import PerProcess, at_exit
 from ibpy._text import quoted
+from ibpy._values import respell
 from ibpy.mad._driver import Driver
 from ibpy.mad._port import MadPort
 from ibpy.mad._transports import ibsim, umad
@@ -65,7 +66,9 @@ def find(device: str | verbs.Device | verbs.Port | None) -> PortStatus:
     if name is None or (simulated and device is None):
         matches = ports
     else:
-        matches = [port for port in ports if name in (port.name, port.name.partition(":")[0])]
+        names = [(port.name, port.name.partition(":")[0]) for port in ports]
+        name = respell(name, [spelling for both in names for spelling in both])
+        matches = [port for port, both in zip(ports, names, strict=True) if name in both]
         if simulated and not matches:
             matches = [port for port in ports if port.gid.guid == _port_guid(name)]
     if not matches:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, cast
 
 from ibpy._errors import InvalidArgument
 from ibpy._rdmacm import PortSpace
 from ibpy._text import in_range, parse_int, quoted
+from ibpy._values import parse_rate, parse_size
 from ibpy.mad import Method
 from ibpy.mad._internal import MAD_SIZE
 from ibpy.sa import _messages
@@ -31,13 +33,13 @@ from ibpy.verbs._internal import (
 
 _PORT_SPACES = {"tcp": PortSpace.TCP, "udp": PortSpace.UDP}
 _MAX_VALUES = {"service_id": 2**64 - 1, "qos_class": 0xFFF, "traffic_class": 0xFF, "sl": 0xF}
-_SELECTABLE: dict[str, tuple[str, Mapping[int, float]]] = {
-    "mtu": ("mtu", MTU_BY_CODE),
-    "rate_gbps": ("rate", GBPS_BY_CODE),
-    "packet_lifetime": ("packet_lifetime", {code: code for code in range(64)}),
+_SELECTABLE: dict[str, tuple[str, Mapping[int, float], Callable[[str], float]]] = {
+    "mtu": ("mtu", MTU_BY_CODE, parse_size),
+    "rate_gbps": ("rate", GBPS_BY_CODE, lambda text: parse_rate(text, bare=1e9) / 1e9),
+    "packet_lifetime": ("packet_lifetime", {code: code for code in range(64)}, float),
 }
 _SIXTEEN_DIGITS = re.compile(r"0[0-9a-f]{15}|(?=.*[a-f])[0-9a-f]{16}", re.IGNORECASE)
-_SELECTOR = re.compile(r"([<>]=?|==?|)\s*(\d{1,6}(?:\.\d{1,6})?)", re.ASCII)
+_COMPARISONS = "<=", ">=", "==", "<", ">", "=", ""
 
 # A request up to the end of its record is one big integer, in which the mask precedes the record.
 _END = _messages.DATA + PathRecord.SIZE
@@ -105,7 +107,7 @@ class PathQuery:
         ]
         parts += [
             f"the {field.replace('_', ' ')} asked for"
-            for field, _ in _SELECTABLE.values()
+            for field, *_ in _SELECTABLE.values()
             if field in self.components
         ]
         return f"{self.destination} with {', '.join(parts)}" if parts else str(self.destination)
@@ -138,15 +140,16 @@ def _number(name: str, value: Any, largest: int) -> int:
 
 
 def _selection(name: str, wanted: object) -> dict[str, int]:
-    """Reads 2048, ">1024", "<=2048" or "best". The SA compares only strictly."""
-    field, values = _SELECTABLE[name]
-    text = str(wanted).strip().lower()
+    """Reads 2048, ">1K", "<=40G" or "best". The SA compares only strictly."""
+    field, values, parse = _SELECTABLE[name]
+    text = str(wanted).strip()
     codes = sorted(values, key=values.__getitem__)
-    if text == "best":
+    if text.lower() == "best":
         return {f"{field}_selector": BEST, field: codes[0]}
-    match = _SELECTOR.fullmatch(text)
-    rank = next((i for i, c in enumerate(codes) if match and values[c] == float(match[2])), None)
-    if not match or rank is None:
+    comparison, rank = next(filter(text.startswith, _COMPARISONS)), None
+    with suppress(ValueError):
+        rank = [values[code] for code in codes].index(parse(text.removeprefix(comparison)))
+    if rank is None:
         known = (
             "0 to 63" if field == "packet_lifetime" else ", ".join(f"{values[c]:g}" for c in codes)
         )
@@ -154,7 +157,6 @@ def _selection(name: str, wanted: object) -> dict[str, int]:
             f'{name} must be "best", or one of {known} after an optional <, <=, >= or >, '
             f"not {quoted(wanted)}"
         )
-    comparison = match[1]
     rank += {">=": -1, "<=": 1}.get(comparison, 0)
     if not 0 <= rank < len(codes):  # every value meets it
         return {}

@@ -114,7 +114,7 @@ class PathLookup:
         nodes, is_whole = yield from self._nodes(description=name)
         if not nodes:
             adapters, is_whole = yield from self._nodes(node_type=_CHANNEL_ADAPTER)
-            nodes = [node for node in adapters if node.description.split()[:1] == [name]]
+            nodes = [n for n in adapters if n.description.lower().split()[:1] == [name.lower()]]
         if not nodes:
             hint = "" if is_whole else _CUT_HINT
             raise NoPath(f"the SA knows no node named {quoted(name)}{hint}", NO_RECORDS)

@@ -75,6 +75,13 @@ def far_end_of(device: Device) -> str:
     )
 
 
+def _own_spelling(name: str) -> str:
+    from ibpy import verbs
+
+    with verbs.open(name) as device:
+        return device.name + "".join(name.partition(":")[1:])
+
+
 def _kind(name: str) -> str:
     match = _MADE_BY_A_LAB.fullmatch(name)
     return match[1] if match else name
@@ -109,7 +116,7 @@ def _select(options: list[str]) -> Selection:
         for name in named:
             if reason := why_unusable(name):
                 raise pytest.UsageError(f"cannot run RDMA tests on {name}: {reason}")
-        return Selection(list(dict.fromkeys(named)))
+        return Selection(list(dict.fromkeys(map(_own_spelling, named))))
     if lab:  # the second device of a kind would only repeat the first
         firsts = {_kind(name): name for name in reversed(lab.devices)}
         return Selection([name for name in lab.devices if name in firsts.values()])

@@ -115,12 +115,27 @@ def format_guid(guid: int) -> str:
 
 def parse_pkey(value: int | str) -> int:
     """Reads 0x8010 or 32784, and bare hex as in ffff, 0020 and the interface name ib0.8010."""
-    bare_hex = r"(?=.*[a-f])[0-9a-f]{1,4}|[089][0-9]{3}"
-    if isinstance(value, str) and re.fullmatch(bare_hex, value.strip().lower()):
-        value = int(value, 16)
-    pkey = parse_int("a P_Key", value, 0, 0xFFFF)
+    if isinstance(value, str):
+        value = _pkey_of_text(value.strip())
+    pkey = in_range("a P_Key", value, 0, 0xFFFF)
     if not pkey & ~FULL_MEMBER:
         raise InvalidArgument(f"P_Key {pkey:#06x} names no partition; the default one is 0xffff")
+    return pkey
+
+
+@lru_cache(maxsize=256)  # so that each spelling warns once
+def _pkey_of_text(text: str) -> int:
+    is_hex = re.fullmatch(r"(?=.*[a-f])[0-9a-f]{1,4}|[089][0-9]{3}", text.lower())
+    pkey = int(text, 16) if is_hex else parse_int("a P_Key", text, 0, 0xFFFF)
+    could_be_either = re.fullmatch("[0-9]{1,4}", text) and int(text) > 9
+    if could_be_either and pkey & ~FULL_MEMBER:
+        import logging
+
+        base, other_base = ("hex", "decimal") if is_hex else ("decimal", "hex")
+        logging.getLogger("ibpy").warning(
+            "P_Key %s is read as %s: %#06x. If you meant %s, write %#06x.",
+            *(text, base, pkey, other_base, int(text, 10 if is_hex else 16)),
+        )
     return pkey
 
 

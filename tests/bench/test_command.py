@@ -65,7 +65,7 @@ def test_without_privilege(start, user_namespaces):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--seconds nan", "seconds must be from"),
+        ("--seconds 0", "seconds must be from"),
         ("--repeats 0", "repeats must be from 1 to 1000"),
         ("--strategy nappy", "strategy must be one of interrupt, "),
         ("--strategy no.such:Class", "cannot load the strategy"),

@@ -6,7 +6,7 @@ from ibpy import InvalidArgument
 from ibpy.bench import Plan, Settings
 from ibpy.bench._nodes.ranks import current_job, pair_up
 from ibpy.bench._nodes.remote import Address
-from ibpy.bench._plan import parse_cpus, parse_rate
+from ibpy.bench._plan import parse_cpus
 
 
 def test_every_repeat_visits_every_cell_once_in_a_new_order():
@@ -34,8 +34,6 @@ def test_a_choice_given_twice_counts_once():
         lambda: Plan(layouts=()),
         lambda: Plan(strategies=("nappy",)),
         lambda: Plan(workloads=("verbs",), cross_check=True),
-        lambda: parse_rate("fast"),
-        lambda: parse_rate("10 MB/s"),
         lambda: parse_cpus("3-1"),
         lambda: parse_cpus("0-99999999999"),
         lambda: Address.parse(":80"),
@@ -49,9 +47,6 @@ def test_what_is_out_of_range_is_refused(make):
 
 
 def test_ordinary_spellings():
-    assert [parse_rate(t) for t in ("500M", "2.5g", "10 Gbit/s", "1000000", "8 Mbps")] == [
-        *(500, 2500, 10_000, 1, 8)
-    ]
     assert parse_cpus("0-2, 8") == {0, 1, 2, 8}
     assert [Address.parse(t) for t in ("a", "a:1", "fe80::1", "[fe80::1]:2", "[::1]")] == [
         *(("a", 7472), ("a", 1), ("fe80::1", 7472), ("fe80::1", 2), ("::1", 7472))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ibpy
 from ibpy import Endpoint, Gid, Path, QPType, RemoteRegion
-from ibpy._text import parse_size, printable
+from ibpy._text import printable
 from ibpy.verbs._identifiers import format_guid, parse_guid, parse_pkey
 
 GID = bytes.fromhex("fe800000000000000002c90300000041")
@@ -58,8 +58,6 @@ def test_guid_spellings(spelling):
         (parse_pkey, ["0xffff", "FFFF", " 65535 ", 0xFFFF], 0xFFFF),
         (parse_pkey, ["0x8010", "32784", "8010"], 0x8010),
         (parse_pkey, ["0x20", "32", "0020"], 0x20),
-        (parse_size, ["4096", "4k", "4 KiB", "4KB", "0x1000", "4_096", "4096 B", 4096], 4096),
-        (parse_size, ["1.5M", "1536 kib"], 3 << 19),
     ],
 )
 def test_number_spellings(parse, spellings, value):
@@ -72,7 +70,6 @@ def test_number_spellings(parse, spellings, value):
         (Gid, ["", "fe80::g", "192.0.2", b"short", 5, None, "f" * 10_000]),
         (parse_guid, ["", "41", "0x" + "f" * 17, -1]),
         (parse_pkey, ["", "0x8000", 0, "0x10000", "pkey"]),
-        (parse_size, ["", "-1", "1.5", "4 parsecs", "9" * 10_000, "1e3", "99999999T"]),
     ],
 )
 def test_bad_spellings_get_one_short_line(parse, bad):

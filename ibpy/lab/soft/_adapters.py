@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import quoted
+from ibpy._values import normalize_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +186,7 @@ ADAPTERS: dict[str, Adapter] = {
 
 def adapter_name(text: str) -> str:
     """Takes "bnxt_re" and "EFA" too."""
-    if (name := str(text).strip().lower().replace("_", "-")) not in ADAPTERS:
+    if (name := normalize_name(str(text))) not in ADAPTERS:
         raise InvalidArgument(
             f"there is no adapter profile {quoted(text)}; choose from {', '.join(ADAPTERS)}"
         )

@@ -15,6 +15,7 @@ from typing import Self
 
 from ibpy._errors import InvalidArgument
 from ibpy._text import in_range, printable, quoted
+from ibpy._values import respell
 from ibpy.lab._errors import LabError
 from ibpy.lab.soft._environment import VARIABLE, environment_for
 from ibpy.lab.soft._handle import Handle
@@ -127,7 +128,7 @@ class SoftFabric:
         visible = [port for host, port in pairs if host in ("", own_host)]
         known = {f"soft{number}": port for number, port in enumerate(visible)}
         known |= {host: port for host, port in reversed(pairs) if host}
-        if port := known.get(name.removesuffix(":1")):
+        if port := known.get(respell(name.removesuffix(":1"), known)):
             return port
         choices = printable(", ".join(list(known)[:16]))
         raise InvalidArgument(f"the embedded fabric has no {quoted(name)}; choose from {choices}")

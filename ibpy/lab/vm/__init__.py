@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from ibpy._errors import InvalidArgument
-from ibpy._text import format_size, in_range, parse_size, quoted
+from ibpy._text import format_size, in_range, quoted
+from ibpy._values import parse_size
 from ibpy.lab._errors import GuestCrash
 from ibpy.lab._fabric import Fabric, lab_environment, option
 from ibpy.lab._process import SBIN, Job, Signals

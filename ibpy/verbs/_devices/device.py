@@ -53,7 +53,7 @@ class Device(Resource):
         self._events = EventDispatcher()
         with self._creating():
             info = open_context(self, name)
-            self._adopt(printable(name))
+            self._adopt(printable(info.name))
             self.name, self.guid, self.transport = info.name, info.guid, info.transport
             self.comp_vectors = self._native.num_comp_vectors
             os.set_blocking(self._native.async_fd, False)

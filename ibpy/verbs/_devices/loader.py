@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ibpy._errors import NoDevice, NotSupported, VerbsError
 from ibpy._text import printable, quoted
+from ibpy._values import respell
 from ibpy.verbs import _shim
 from ibpy.verbs._devices.hotplug import Hotplug
 from ibpy.verbs._enums import Transport
@@ -45,7 +46,7 @@ class DeviceInfo:
 
 
 def is_embedded(name: str) -> bool:
-    return name.startswith("soft") and name[4:].isdigit()
+    return name.lower().startswith("soft") and name[4:].isdigit()
 
 
 @cache
@@ -131,6 +132,9 @@ def open_context(device: Device, name: str) -> DeviceInfo:
                     make(device, library, "ibv_open_device", name, native)
                     return info
                 known.add(printable(info.name))
+    spelled = name.lower() if is_embedded(name) else respell(name, known)
+    if spelled != name:
+        return open_context(device, spelled)
     if os.path.isdir(f"{SYSFS}/{name}/ports"):  # noqa: PTH112
         raise NoDevice(
             errno.ENODEV,

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ibpy._errors import InvalidArgument, ProtectionError, VerbsError
-from ibpy._text import format_size, in_range, parse_size
+from ibpy._text import format_size, in_range
+from ibpy._values import parse_size
 from ibpy.verbs import _ring
 from ibpy.verbs._devices.loader import hides_pages_from_children
 from ibpy.verbs._enums import Access, Feature

@@ -97,7 +97,7 @@ def test_under_nohup_a_hangup_does_not_end_a_capture(fabric, tmp_path):
         (["fault", "--seed", 1], 2, "name at least one fault"),
         (["fault", "--down", "--gid", "nonsense"], 2, "not a GID"),
         (["fault", "--down", "--fail-send", "OOPS"], 2, "not a failure"),
-        (["fault", "--down", "--seconds", "nan"], 2, "not a time"),
+        (["fault", "--down", "--seconds", "nan"], 2, "a time such as"),
         (["fault", "mlx5_0", "--down"], 2, "choose from soft0, soft1"),
         (["counters", "--sl", 16], 2, "sl must be"),
         (["heal", "--pid", 2**31 - 1], 1, "no process"),
