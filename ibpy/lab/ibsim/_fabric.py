@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibpy._errors import InvalidArgument
-from ibpy._text import quoted
+from ibpy._values import parse_name
 from ibpy.lab._fabric import LabError, LocalFabric, lab_environment, option
 from ibpy.lab._process import Job, Signals
 from ibpy.lab.ibsim._files import Files
@@ -22,6 +23,8 @@ from ibpy.lab.soft._adapters import ADAPTERS, adapter_name
 MAX_HOSTS = 256
 _MASTER_PRIORITY, _STANDBY_PRIORITY = 10, 1
 _PID_VARIABLES = "IBPY_IBSIM_SM_PID", "IBPY_IBSIM_STANDBY_PID"
+
+_log = logging.getLogger("ibpy.lab")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,8 @@ class IBSim(LocalFabric):
                 managers = _start_pair(stack, simulator, files, hosts)
             else:
                 managers = [_start_master(stack, simulator, hosts)]
+            if files.has_own_policy and (pkeys := managers[0].unknown_partitions()):
+                _log.warning("no partition has the QoS policy's P_Key %s", " or ".join(pkeys))
             pids = zip(_PID_VARIABLES, (str(manager.pid) for manager in managers), strict=False)
             mirror = stack.enter_context(Mirror(simulator, managers, files, host, self.like))
             variables = mirror.environment()
@@ -81,10 +86,7 @@ class IBSim(LocalFabric):
         if not 0 < len(hosts) <= MAX_HOSTS:
             raise LabError(f"the topology must have 1 to {MAX_HOSTS} hosts, not {len(hosts)}")
         host = self.host or os.environ.get("SIM_HOST") or hosts[:2][-1]
-        if host not in hosts:
-            choices = ", ".join(hosts[:12]) + ", ..." * (len(hosts) > 12)
-            raise InvalidArgument(f"the topology has no host {quoted(host)}; there are {choices}")
-        return host
+        return parse_name(host, hosts, "the host")
 
 
 def _start_master(stack: ExitStack, simulator: Simulator, hosts: list[str]) -> SubnetManager:

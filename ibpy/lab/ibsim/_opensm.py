@@ -15,7 +15,9 @@ from ibpy.lab._process import find_program, kill_daemon, spawn_daemon
 from ibpy.lab.ibsim._files import OPTIONS, PARTITIONS, QOS_POLICY
 from ibpy.lab.ibsim._simulator import DAEMON_TIMEOUT, Simulator
 
-_LOGGED_ERROR = re.compile(r"(?:ERR [0-9A-F]{4}|PARSE ERROR).*")
+# AC01 says that there is no QoS policy, and AC14 that a rule is for a partition which is not there.
+_LOGGED_ERROR = re.compile(r"(?:ERR (?!AC01|AC14)[0-9A-F]{4}|PARSE ERROR).*")
+_UNKNOWN_PARTITION = re.compile(r"ERR AC14: pkey (\w+)")
 
 
 class SubnetManager:
@@ -49,6 +51,10 @@ class SubnetManager:
 
     def wait_for(self, words: str) -> None:
         self._wait(lambda said: words in said, f"logged '{words}'")
+
+    def unknown_partitions(self) -> list[str]:
+        """The P_Keys that the QoS policy has rules for, and the partitions lack."""
+        return sorted(set(_UNKNOWN_PARTITION.findall(self._logs[0].read_text(errors="replace"))))
 
     def sweep(self) -> None:
         """Reloads, and waits until the subnet is set up again."""

@@ -103,8 +103,9 @@ def test_a_mistake_in_a_file_stops_the_lab(tmp_path, option, text, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"host": "node9"}, "no host 'node9'; there are mgmt, node1, "),
+        ({"host": "node9"}, "host must be one of mgmt, node1, .* not 'node9'"),
         ({"topology": "absent.net"}, "cannot read 'absent.net': No such file"),
+        ({"topology": "/dev/null"}, "the topology '/dev/null' is empty"),
         ({"partitions": "/dev/zero"}, f"larger than {MAX_FILE_SIZE >> 20} MiB"),
     ],
 )
