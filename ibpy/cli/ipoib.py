@@ -37,6 +37,7 @@ def command() -> None:
 @click.argument("name")
 @click.option("--device", metavar="DEV[:PORT]", help="By default $IBPY_DEVICE, or the first.")
 @click.option("--address", "addresses", metavar="CIDR", multiple=True, help="IPv4 or IPv6; repeat.")
+@click.option("--dhcp", is_flag=True, help="Lease an IPv4 address, with its routes and MTU.")
 @_netns_option
 @click.option("--mtu", type=SIZE, help="By default the most that the link carries.")
 @click.option("--pkey", metavar="N", help="The partition. By default the port's first.")
@@ -119,6 +120,8 @@ def status(name: str, netns: str | None, as_json: bool) -> None:
         return
     click.echo(_headline(report))
     click.echo(printable("completions: {layout}, {strategy}, {sender}".format_map(report)))
+    if dhcp := report.get("dhcp"):
+        click.echo(printable(_lease_line(dhcp)))
     drops = report["stats"].pop("drops")
     tables = {key: report[key] for key in ("neighbours", "paths", "connections", "groups")}
     tables["counters"] = [report["stats"]]
@@ -128,6 +131,14 @@ def status(name: str, netns: str | None, as_json: bool) -> None:
             click.echo()
             cells = (["-" if cell is None else cell for cell in row.values()] for row in rows)
             print_table([printable(key).replace("_", " ") for key in rows[0]], cells, title=title)
+
+
+def _lease_line(dhcp: dict[str, Any]) -> str:
+    parts = [f"DHCP: {dhcp['state']}"]
+    if dhcp["address"]:
+        term = "good" if dhcp["seconds_left"] is None else f"{dhcp['seconds_left']} s more"
+        parts.append(f"{dhcp['address']} from {dhcp['server']} for {term}")
+    return ", ".join([*parts, f"client identifier {dhcp['client_id']}"])
 
 
 def _headline(report: dict[str, Any]) -> str:

@@ -55,6 +55,7 @@ class Datapath:
         on_packet: Callable[[Outgoing], None],
         on_frame: Callable[[bytes], None],
         tap: Callable[[bytes, Hop | None], None] | None,
+        dhcp: bool,
         **engine_options: Any,
     ) -> None:
         self.drops: defaultdict[str, int] = defaultdict(int)
@@ -67,7 +68,7 @@ class Datapath:
         coalescing = (
             tun.offloads_tcp * _packet.COALESCE_TCP + tun.offloads_udp * _packet.COALESCE_UDP
         )
-        self._native = _packet.Datapath(tun.fileno(), self, coalescing, tap)
+        self._native = _packet.Datapath(tun.fileno(), self, coalescing, tap, dhcp)
         with ExitStack() as stack:
             self.engine = stack.enter_context(
                 Engine(device, self._native.complete, **engine_options)
@@ -116,6 +117,12 @@ class Datapath:
     def send_frame(self, hop: Hop, frame: bytes) -> None:
         self._native.send_frame(hop, frame)
         self.engine.reap()
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether a frame has been posted and has not yet left."""
+        pairs = (each.qp for each in list(self._queues.values()) if not each.queue.closed)
+        return any(qp.send_room < qp.max_send_wr for qp in pairs)
 
     # Queues
 

@@ -6,13 +6,14 @@ import errno
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from ipaddress import IPv6Interface
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ibpy._errors import InvalidArgument, StateError, Timeout
 from ibpy._runtime import Loop, Source
 from ibpy.ipoib._datapath import Datapath
-from ibpy.ipoib._errors import SYSTEM_ERRORS, LinkError, describe
+from ibpy.ipoib._errors import SYSTEM_ERRORS, Drop, LinkError, describe
 from ibpy.ipoib._host.netdev import NetDevice, NetDeviceState
 from ibpy.ipoib._link import Link
 from ibpy.ipoib._log import Log
@@ -20,10 +21,17 @@ from ibpy.ipoib._settings import CONNECTED_MTU, Settings
 from ibpy.ipoib._transport.groups import backoff
 from ibpy.ipoib._transport.port import PortAttributes
 from ibpy.ipoib._wire.addresses import ALL_NODES, IPInterface, link_local, solicited_node
+from ibpy.ipoib._wire.frames import HEADER_SIZE, BadFrame, FrameType
 from ibpy.ipoib._wire.ip import IPV6_MIN_MTU, Outgoing
 from ibpy.verbs import Event, EventStream, EventType
+from ibpy.verbs._internal import FULL_MEMBER
+
+if TYPE_CHECKING:
+    from ibpy.ipoib._dhcp.agent import Agent
+    from ibpy.ipoib._dhcp.messages import Lease
 
 TICK_SECONDS = 0.5
+RELEASE_SECONDS = 1.0
 DEFAULT_MTU = 2044
 POLL_SECONDS = 5.0
 """Some changes raise no event: the MTU of a RoCE port, and some multicast memberships."""
@@ -34,7 +42,7 @@ DAD_TICKS = 3
 
 
 class Driver:
-    """Runs on `loop`, and calls `on_carrier` whenever the carrier comes on."""
+    """Runs on `loop`, and calls `on_change` whenever the carrier comes on or a lease changes."""
 
     def __init__(
         self,
@@ -45,12 +53,14 @@ class Driver:
         loop: Loop,
         log: Log,
         *,
-        on_carrier: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         self._settings, self._events, self._netdev = settings, events, netdev
         self._datapath, self._loop, self._log = datapath, loop, log
-        self._device, self._on_carrier = datapath.pd.device, on_carrier
+        self._device, self._on_change = datapath.pd.device, on_change
         self.link: Link | None = None
+        self.dhcp: Agent | None = None
+        """Exists once there has been a link, since the port identifies the client."""
         self.no_carrier_reason: str | None = "starting"
         self.netdev_state = NetDeviceState()
         self.restarts = 0
@@ -83,6 +93,21 @@ class Driver:
         self._loop.watch([port_events, notifications], self)
         self._loop.call_at(time.monotonic() + TICK_SECONDS, self._tick)
 
+    @property
+    def lease(self) -> Lease | None:
+        return self.dhcp.lease if self.dhcp else None
+
+    def release_lease(self) -> None:
+        """Runs the loop until the message has left, since it may need ARP and a path first."""
+        if not (self.dhcp and self.lease):
+            return
+        deadline = time.monotonic() + RELEASE_SECONDS
+        self.dhcp.release()
+        while self.link and (len(self.link.pending) or self._datapath.is_sending):
+            if time.monotonic() >= deadline:
+                break
+            self._loop.run_once(max_sleep=0.005)
+
     def close(self) -> None:
         self._close_link("closed")
 
@@ -95,6 +120,7 @@ class Driver:
             "no_carrier_reason": self.no_carrier_reason,
             "mtu": self.netdev_state.mtu,
             "addresses": list(map(str, self.netdev_state.addresses)),
+            "dhcp": self.dhcp and self.dhcp.status(),
             **without_link,
             **(self.link.status() if self.link else {}),
         }
@@ -108,6 +134,8 @@ class Driver:
             self._sync_groups()
         if self.link:
             self.link.tick(now)
+        if self.dhcp:
+            self.dhcp.tick(now)
         if self._dad_ticks:
             self._run_dad()
         self._loop.call_at(time.monotonic() + TICK_SECONDS, self._tick)
@@ -119,17 +147,23 @@ class Driver:
             self._sync_groups()
         if packet.is_dhcp and not self._warned_of_dhcp:
             self._warned_of_dhcp = True
-            self._log.warning(
-                "DHCP is not supported; give addresses with --address or `ip address`"
-            )
+            self._log.warning("the host's DHCP clients find no link address here; use --dhcp")
+        self._transmit(packet)
+
+    def on_frame(self, frame: bytes) -> None:
+        if self.dhcp and int.from_bytes(frame[:2]) == FrameType.IPV4:
+            try:
+                self.dhcp.receive(frame[HEADER_SIZE:])
+            except (BadFrame, Drop) as drop:
+                self._datapath.drops[drop.reason] += 1
+        elif self.link:
+            self.link.forwarder.receive(frame)
+
+    def _transmit(self, packet: Outgoing) -> None:
         if self.link:
             self.link.forwarder.transmit(packet)
         else:
             self._datapath.drops["no_carrier"] += 1
-
-    def on_frame(self, frame: bytes) -> None:
-        if self.link:
-            self.link.forwarder.receive(frame)
 
     # The port
 
@@ -189,7 +223,10 @@ class Driver:
         self.no_carrier_reason, self._failures = None, 0
         self._opened_at = time.monotonic()
         self._netdev.tun.set_carrier(True)
-        self._on_carrier()
+        if self._settings.dhcp:
+            self.dhcp = self.dhcp or self._make_dhcp_agent(port)
+            self._loop.call_soon(self.dhcp.link_up)  # by then the engine runs
+        self._on_change()
 
     def _reopen_link(self) -> None:
         try:
@@ -199,11 +236,8 @@ class Driver:
             return
         assert self.link
         self.restarts += 1
-        mtu = self.link.mtu
         self._log.info("carrier is on, at link address %s", self.link.transport.address)
-        if not self._settings.mtu and self.netdev_state.mtu == self._chosen_mtu != mtu:
-            self._chosen_mtu = mtu  # nobody has set another since
-            self._netdev.configure(mtu=mtu)
+        self._sync_mtu()
         self._sync_groups()
 
     def _retry_later(self, error: BaseException) -> None:
@@ -223,7 +257,42 @@ class Driver:
             self._log.warning("no carrier: %s", cause)
         self.no_carrier_reason = cause
 
+    # DHCP
+
+    def _make_dhcp_agent(self, port: PortAttributes) -> Agent:
+        from ibpy.ipoib._dhcp.agent import Agent  # pyroute2 is slow to import
+        from ibpy.ipoib._dhcp.messages import client_identifier
+
+        # Only on InfiniBand does the GID hold a GUID, but a virtual function may have no other.
+        guid = (not port.infiniband and self._device.guid) or port.source.gid.guid
+        interface = f"{self._device.port.number}/{port.pkey | FULL_MEMBER:x}/{self._settings.name}"
+        return Agent(
+            client_identifier(guid, interface),
+            self._netdev,
+            self._settings.addresses,
+            self._log,
+            transmit=self._transmit,
+            on_change=self._on_lease,
+        )
+
+    def _on_lease(self) -> None:
+        self._sync_mtu()
+        self._sync_netdev()
+        self._on_change()
+
     # The network interface
+
+    def _sync_mtu(self) -> None:
+        """Follows the link and the lease, unless the user has set an MTU."""
+        if not self.link or self._settings.mtu or self.netdev_state.mtu != self._chosen_mtu:
+            return
+        mtu = self.link.mtu
+        if self.lease and (leased := self.lease.mtu):
+            has_ipv6 = any(address.version == 6 for address in self._settings.addresses)
+            mtu = min(mtu, max(leased, IPV6_MIN_MTU) if has_ipv6 else leased)
+        if mtu != self._chosen_mtu:
+            self._chosen_mtu = mtu
+            self._netdev.configure(mtu=mtu)
 
     def _usable_addresses(self) -> list[IPInterface]:
         addresses = list(self._settings.addresses)
@@ -246,6 +315,8 @@ class Driver:
         changes = self._netdev.monitor.read()
         if changes.routes:
             self._datapath.flush_flows()
+        if changes.was_down:
+            self.netdev_state = replace(self.netdev_state, up=False)
         if changes.interface:
             self._sync_netdev()
 
@@ -254,6 +325,8 @@ class Driver:
         self.netdev_state = now
         if self._link_local and _carries_ipv6(now) and not _carries_ipv6(before):
             self._dad_ticks = DAD_TICKS
+        if self.dhcp and self.lease and now.up and not before.up:
+            self.dhcp.restore_routes()
         limit = self.link.mtu if self.link else CONNECTED_MTU
         if before.mtu != now.mtu > limit:
             self._log.warning("the MTU is %d, but the link carries only %d", now.mtu, limit)

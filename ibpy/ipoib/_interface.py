@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from functools import partial
+from ipaddress import IPv4Interface
 from typing import Any, Self
 
 from ibpy import verbs
@@ -52,6 +53,7 @@ class Interface:
         name: The interface's name, such as "ib0".
         device: A device's name, or an open `Device`, which stays open. By default as `ibpy.open`.
         addresses: IPv4 and IPv6 addresses, each with its prefix length.
+        dhcp: Whether to lease an IPv4 address too, with its routes and MTU. See `wait_for_lease`.
         netns: The network namespace to make it in: a name, a path or a `Namespace`.
         mtu: By default the most that the link carries.
         pkey: The partition. By default the site's, or else the port's first.
@@ -78,6 +80,7 @@ class Interface:
         *,
         device: Device | str | None = None,
         addresses: Iterable[str | IPInterface] = (),
+        dhcp: bool = False,
         netns: NamespaceLike = None,
         mtu: int | None = None,
         pkey: int | str | None = None,
@@ -98,6 +101,7 @@ class Interface:
         self._settings = Settings(
             name=_settings.parse_name(name),
             addresses=_settings.parse_addresses(addresses),
+            dhcp=dhcp,
             mtu=None
             if mtu is None
             else in_range("mtu", mtu, _settings.MIN_MTU, _settings.CONNECTED_MTU),
@@ -152,6 +156,22 @@ class Interface:
             self._control.require_running()
             raise Timeout(f"{self.name} has no carrier after {timeout:g} s: {reason}")
 
+    def wait_for_lease(self, timeout: float | None = None) -> IPv4Interface:
+        """The address that DHCP has given, once it and its routes are in place.
+
+        Raises:
+            InvalidArgument: The interface was made without `dhcp=True`.
+            Timeout: There is still none after `timeout` seconds. The client goes on asking.
+        """
+        if not self._settings.dhcp:
+            raise InvalidArgument(f"{self.name} asks for no lease; make it with dhcp=True")
+        driver = self._driver
+        self._control.wait_until(lambda: bool(driver.lease), deadline_after(timeout))
+        if lease := self._control.call(lambda: driver.lease):  # by then its MTU is set too
+            return lease.address
+        reason = driver.no_carrier_reason or (driver.dhcp and driver.dhcp.no_lease_reason)
+        raise Timeout(f"{self.name} has no lease: {reason}")
+
     def wait(self, timeout: float | None = None) -> bool:
         """Waits until the interface is closed, and says whether it is.
 
@@ -161,7 +181,7 @@ class Interface:
         return self._control.join(deadline_after(timeout))
 
     def close(self) -> None:
-        """Removes the interface. Closing again does nothing."""
+        """Releases any lease, and removes the interface. Closing again does nothing."""
         self._control.stop()
 
     def __enter__(self) -> Self:
@@ -200,6 +220,7 @@ class Interface:
             on_packet=lambda packet: self._driver.on_packet(packet),
             on_frame=lambda frame: self._driver.on_frame(frame),
             tap=self._tap if self._capture else None,
+            dhcp=settings.dhcp,
             send_depth=settings.queue_depth + connections * SEND_DEPTH,
             recv_depth=settings.queue_depth * RECEIVES_PER_SEND + connections * RECEIVE_DEPTH,
             on_error=self._control.fail,
@@ -208,7 +229,7 @@ class Interface:
         stack.enter_context(closing(self._datapath))
         events = stack.enter_context(closing(device.events()))
         self._driver = Driver(
-            settings, events, netdev, self._datapath, loop, self._log, on_carrier=self._control.wake
+            settings, events, netdev, self._datapath, loop, self._log, on_change=self._control.wake
         )
         stack.enter_context(closing(self._driver))
         stack.callback(self.engine.stop)
@@ -218,6 +239,7 @@ class Interface:
             self._capture.begin()
         self._serve_status(stack, netdev)
         self.engine.start()
+        stack.callback(self._driver.release_lease)
 
     def _serve_status(self, stack: ExitStack, netdev: NetDevice) -> None:
         try:

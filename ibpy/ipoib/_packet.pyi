@@ -81,7 +81,7 @@ class Upcalls(Protocol):
     def tx_miss(self, read: bytes, segment_length: int, /) -> None:
         """Its flow has no open hop that takes segments this long, or it is IGMP, say."""
     def rx_control(self, frame: bytes, /) -> None:
-        """It is neighbour discovery, or not IP."""
+        """It is neighbour discovery, or not IP, or with `dhcp` it is for a DHCP client."""
     def reap_sends(self) -> None:
         """Credit messages fill a send queue. A send CQ that raises no events must be polled."""
     def initial_credits_received(self, queue: NetQueue, /) -> None: ...
@@ -96,6 +96,7 @@ class Datapath:
         upcalls: Upcalls,
         coalescing: int,
         tap: Callable[[bytes, Hop | None], None] | None = None,
+        dhcp: bool = False,
     ) -> Datapath: ...
     @property
     def hops(self) -> dict[bytes, Hop]:

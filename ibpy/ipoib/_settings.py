@@ -37,6 +37,7 @@ HostPortLike: TypeAlias = str | tuple[str, int]
 class Settings:
     name: str
     addresses: tuple[IPInterface, ...]
+    dhcp: bool
     mtu: int | None
     pkey: int | None
     qkey: int | None

@@ -32,18 +32,19 @@ int datapath_tap(struct datapath *path, const uint8_t *frame, size_t length, PyO
 
 static PyObject *datapath_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"tun", "upcalls", "coalescing", "tap", NULL};
+    static char *names[] = {"tun", "upcalls", "coalescing", "tap", "dhcp", NULL};
     PyObject *upcalls, *tap = Py_None;
-    int tun, coalescing;
+    int tun, coalescing, dhcp = false;
 
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iOi|O", names, &tun, &upcalls, &coalescing,
-                                     &tap))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iOi|Op", names, &tun, &upcalls, &coalescing,
+                                     &tap, &dhcp))
         return NULL;
     struct datapath *path = (struct datapath *)PyType_GenericAlloc(type, 0);
     if (!path)
         return NULL;
     path->tun = tun;
     path->coalescing = coalescing;
+    path->dhcp = dhcp;
     path->upcalls = Py_NewRef(upcalls);
     path->tap = tap == Py_None ? NULL : Py_NewRef(tap);
     if (!(path->hops = PyDict_New()) || !(path->queues = PyDict_New()))

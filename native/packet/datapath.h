@@ -45,6 +45,7 @@ struct datapath {
     PyObject_HEAD
     int tun;
     enum coalescing coalescing;
+    bool dhcp;        /* Python is the DHCP client */
     PyObject *hops;   /* {packed source and destination addresses: Hop} */
     PyObject *queues; /* {queue number: NetQueue} */
     PyObject *upcalls;

@@ -36,6 +36,12 @@ static bool is_neighbour_discovery(const uint8_t *ip, size_t length)
            (ip[IPV6_SIZE] == ND_NEIGHBOR_SOLICIT || ip[IPV6_SIZE] == ND_NEIGHBOR_ADVERT);
 }
 
+static int hand_up(struct datapath *path, const uint8_t *frame, size_t length)
+{
+    return discard_result(
+        PyObject_CallMethod(path->upcalls, "rx_control", "y#", frame, (Py_ssize_t)length));
+}
+
 static int receive_frame(struct datapath *path, struct batch *batch, const uint8_t *frame,
                          size_t length)
 {
@@ -57,12 +63,13 @@ static int receive_frame(struct datapath *path, struct batch *batch, const uint8
     const uint8_t *ip = frame + FRAME_HEADER_SIZE;
     size_t ip_size = length - FRAME_HEADER_SIZE;
     if (type != FRAME_IPV4 && (type != FRAME_IPV6 || is_neighbour_discovery(ip, ip_size)))
-        return discard_result(
-            PyObject_CallMethod(path->upcalls, "rx_control", "y#", frame, (Py_ssize_t)length));
+        return hand_up(path, frame, length);
     if (ip_size < IPV4_SIZE)
         path->counters.drop_runt++;
     else if (is_ipv4(ip) != (type == FRAME_IPV4))
         path->counters.drop_bad_header++;
+    else if (path->dhcp && is_ipv4(ip) && is_udp_to(ip, ip_size, DHCP_CLIENT_PORT))
+        return hand_up(path, frame, length);
     else
         batch->packets[batch->packet_count++] = (struct iovec){(void *)ip, ip_size};
     return 0;

@@ -9,7 +9,7 @@
 
 enum transmit { FAILED = -1, IDLE, MORE, FULL }; /* as ibpy.completion.Transmit */
 
-enum { DHCP_SERVER_PORT = 67, DHCPV6_SERVER_PORT = 547, MAX_BYTES_WITH_GIL = 16 << 10 };
+enum { MAX_BYTES_WITH_GIL = 16 << 10 };
 
 /* Frames for one queue, planned with the GIL and the queue's lock held, and written without the
  * GIL. Each holds a reference to its hop. */
@@ -105,23 +105,15 @@ static void count_unsent(struct datapath *path, const struct queue *queue, size_
         frames;
 }
 
-static bool is_udp_to(const struct tx_packet *packet, uint16_t port)
-{
-    size_t header = ip_header_size(packet->ip);
-    return ip_protocol(packet->ip) == IPPROTO_UDP && packet->length >= header + UDP_SIZE &&
-           load16(packet->ip + header + UDP_DESTINATION) == port;
-}
-
-/* Python follows the host's multicast reports, and warns of DHCP. */
+/* Python follows the host's multicast reports, and warns of its DHCP clients. */
 static bool needs_upcall(const struct tx_packet *packet)
 {
     const uint8_t *ip = packet->ip;
 
     if (is_ipv6(ip))
-        return ip_destination(ip)[0] == 0xff &&
-               (ip_protocol(ip) == IPPROTO_HOPOPTS || is_udp_to(packet, DHCPV6_SERVER_PORT));
+        return ip_destination(ip)[0] == 0xff && ip_protocol(ip) == IPPROTO_HOPOPTS;
     if (load32(ip_destination(ip)) == INADDR_BROADCAST)
-        return is_udp_to(packet, DHCP_SERVER_PORT);
+        return is_udp_to(ip, packet->length, DHCP_SERVER_PORT);
     return ip_protocol(ip) == IPPROTO_IGMP;
 }
 

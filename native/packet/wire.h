@@ -1,6 +1,7 @@
 /* Where the fields of IPoIB, IP, TCP and UDP headers lie. Packets may have any alignment. */
 #pragma once
 
+#include <netinet/in.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -54,6 +55,9 @@ enum {
     UDP_DESTINATION = 2,
     UDP_LENGTH = 4,
     UDP_CHECKSUM = 6,
+
+    DHCP_SERVER_PORT = 67,
+    DHCP_CLIENT_PORT = 68,
 };
 
 /* What TUN puts before each packet: struct virtio_net_hdr, in host order. */
@@ -152,6 +156,13 @@ static inline bool ip_header_fits(const uint8_t *ip, size_t length)
     if (length < IPV4_SIZE || !(is_ipv4(ip) || is_ipv6(ip)))
         return false;
     return ip_header_size(ip) >= IPV4_SIZE && ip_header_size(ip) <= length;
+}
+
+static inline bool is_udp_to(const uint8_t *ip, size_t length, uint16_t port)
+{
+    size_t header = ip_header_size(ip);
+    return ip_protocol(ip) == IPPROTO_UDP && !ip_is_fragment(ip) && length >= header + UDP_SIZE &&
+           load16(ip + header + UDP_DESTINATION) == port;
 }
 
 static inline size_t tcp_header_size(const uint8_t *tcp)

@@ -16,6 +16,7 @@ from ibpy.cm import HandshakeError, _private_data
 from ibpy.cm._providers.socket import handshake as _handshake
 from ibpy.cm._providers.socket import messages as _messages
 from ibpy.ipoib import _packet
+from ibpy.ipoib._dhcp import messages as _dhcp
 from ibpy.ipoib._transport import connection as _connection
 from ibpy.ipoib._wire import frames as _frames
 from ibpy.ipoib._wire import ip as _ip
@@ -25,7 +26,7 @@ from ibpy.mad._transfers import Transfers
 from ibpy.sa import SAError, _path_query, _records
 from ibpy.sa import _messages as sa_messages
 from tests.bench.made_up import made_up_run
-from tests.ipoib import twin
+from tests.ipoib import dhcp, twin
 
 TARGETS = {}
 NODE = LinkAddress(0x48, ibpy.Gid("fe80::1"))
@@ -62,6 +63,19 @@ def frames(data):
         except _frames.BadFrame:
             continue
         assert _frames.parse_frame(message.frame()) == message
+
+
+DHCP_REPLY = dhcp.reply(classless_routes=bytes([8, 10, 203, 0, 113, 9]), mtu=b"\x05\xdc")
+
+
+@target(DHCP_REPLY, _ip.Udp(V4, 67, V4, 68, DHCP_REPLY).pack())
+def dhcp_replies(data):
+    """As an IP packet, and as its payload. A lease that is accepted has its times in order."""
+    if udp := _ip.Udp.unpack(data):
+        assert _ip.Udp.unpack(udp.pack()) == udp
+    with suppress(_frames.BadFrame):
+        if lease := _dhcp.Reply.unpack(data).lease:
+            assert 0 < lease.renew_after <= lease.rebind_after <= lease.duration
 
 
 PACKETS = [

@@ -197,18 +197,7 @@ def test_a_dhcp_client_is_told_once(link, caplog):
             client.sendto(bytes(300), ("255.255.255.255", port))
     eventually(lambda: "DHCP" in caplog.text and a.interface.stats()["tx_packets"] >= before + 3)
     a.interface.status()
-    assert caplog.text.count("DHCP is not supported") == 1
-
-
-def test_a_dhcpv6_client_is_told_too(soft_fabric, caplog):
-    with linked_pair("soft0", "soft1") as (a, _), new_socket(a, a.address6) as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"ib0")
-        client.sendto(b"so that the group is known", ("ff02::1:2", 5000))
-        eventually(
-            lambda: "1:2" in str([g for g in a.interface.status()["groups"] if g["sent_to"]])
-        )
-        client.sendto(bytes(100), ("ff02::1:2", 547))
-        eventually(lambda: "DHCP is not supported" in caplog.text)
+    assert caplog.text.count("use --dhcp") == 1
 
 
 @pytest.mark.parametrize(("far", "version"), [("198.51.100.9", ""), ("2001:db8:2::9", "6")])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,13 +16,14 @@ from ibpy.ipoib._errors import LinkError
 from ibpy.ipoib._host.namespace import NamespaceLike, open_namespace
 from ibpy.ipoib._host.routes import Monitor, Routes
 from ibpy.ipoib._host.tun import Tun
-from ibpy.ipoib._wire.addresses import IP, IPInterface
+from ibpy.ipoib._wire.addresses import IP, IPInterface, Ipv4Route
 
 T = TypeVar("T")
 
 _IFF_UP = 1
 _IFA_F_NODAD = 2
 _NO_GENERATED_ADDRESS = "1"
+_ROUTE_METRIC = 2000  # above those of the usual network managers, whose routes so stay in use
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,39 @@ class NetDevice:
 
         self._with_netlink(change)
 
+    def remove_address(self, address: IPInterface) -> None:
+        def remove(netlink: Any) -> None:
+            with _netlink_errors(f"cannot remove {address}", ignore=errno.EADDRNOTAVAIL):
+                netlink.addr(
+                    "del",
+                    index=self.tun.index,
+                    address=str(address.ip),
+                    prefixlen=address.network.prefixlen,
+                )
+
+        self._with_netlink(remove)
+
+    def add_routes(self, routes: Iterable[Ipv4Route], source: IPv4Address) -> None:
+        self._change_routes("replace", routes, prefsrc=str(source))
+
+    def remove_routes(self, routes: Iterable[Ipv4Route]) -> None:
+        self._change_routes("del", routes)
+
+    def _change_routes(self, command: str, routes: Iterable[Ipv4Route], **fields: Any) -> None:
+        index = self.tun.index
+        # A metric of our own, so that no other interface's route is replaced.
+        fields |= {"oif": index, "priority": _ROUTE_METRIC + index, "proto": "dhcp"}
+
+        def change(netlink: Any) -> None:
+            for destination, gateway in routes:
+                way = (
+                    {"gateway": str(gateway), "flags": ["onlink"]} if gateway else {"scope": "link"}
+                )
+                with _netlink_errors(f"cannot set the route to {destination}", ignore=errno.ESRCH):
+                    netlink.route(command, dst=str(destination), **way, **fields)
+
+        self._with_netlink(change)
+
     def forbid_generated_address(self) -> None:
         """Keeps the kernel from making up an IPv6 link-local address."""
         setting = Path("/proc/sys/net/ipv6/conf", self._name, "addr_gen_mode")
@@ -108,13 +143,14 @@ class NetDevice:
 
 
 @contextlib.contextmanager
-def _netlink_errors(attempt: str) -> Iterator[None]:
+def _netlink_errors(attempt: str, *, ignore: int = 0) -> Iterator[None]:
     from pyroute2 import NetlinkError
 
     try:
         yield
     except NetlinkError as error:
-        raise LinkError(f"{attempt}: {os.strerror(error.code)}") from None
+        if error.code != ignore:
+            raise LinkError(f"{attempt}: {os.strerror(error.code)}") from None
 
 
 def _read_table(name: str) -> str:

@@ -19,9 +19,11 @@ _MESSAGE = struct.Struct("=IHHII")  # length, type, flags, sequence, sender
 _ROUTE = struct.Struct("=BBB4xB4x")  # family, prefix lengths of destination and source, type
 _ATTRIBUTE = struct.Struct("=HH")  # length, type
 _INDEX = struct.Struct("=4xI")  # at the same place in messages about links and addresses
+_LINK_FLAGS = struct.Struct("=8xI")
 
 _REQUEST = 1
-_NEW_ROUTE, _GET_ROUTE = 24, 26
+_NEW_LINK, _NEW_ROUTE, _GET_ROUTE = 16, 24, 26
+_IFF_UP = 1
 _LINK_AND_ADDRESS_TYPES = range(16, 22)
 _RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_GATEWAY, _RTA_VIA = 1, 2, 4, 5, 18
 _RTN_BROADCAST = 3
@@ -74,6 +76,8 @@ class Changes:
     interface: bool = False
     """Its state, its MTU or its addresses."""
     routes: bool = False
+    was_down: bool = False
+    """It has lost its routes, even if it is up again by now."""
 
 
 class Monitor:
@@ -105,6 +109,8 @@ class Monitor:
                     changes.routes = True
                 elif _INDEX.unpack_from(body)[0] == self._index:
                     changes.interface = changes.routes = True  # its routes may go unannounced
+                    if kind == _NEW_LINK and not _LINK_FLAGS.unpack_from(body)[0] & _IFF_UP:
+                        changes.was_down = True
 
     def close(self) -> None:
         self._socket.close()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
-from typing import Self, TypeAlias
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface
+from typing import NamedTuple, Self, TypeAlias
 
 from ibpy.verbs import Gid
 from ibpy.verbs._internal import FULL_MEMBER, LINK_LOCAL_PREFIX
@@ -13,6 +13,7 @@ IP: TypeAlias = IPv4Address | IPv6Address
 IPInterface: TypeAlias = IPv4Interface | IPv6Interface
 
 MULTICAST_QPN = 0xFFFFFF
+UNSPECIFIED = IPv4Address("0.0.0.0")
 BROADCAST = IPv4Address("255.255.255.255")
 ALL_NODES = IPv6Address("ff02::1")
 
@@ -47,6 +48,12 @@ class LinkAddress:
 
     def __str__(self) -> str:
         return str(self.gid) if self.is_group else f"{self.qp_num:#08x}@{self.gid}"
+
+
+class Ipv4Route(NamedTuple):
+    destination: IPv4Network
+    gateway: IPv4Address | None
+    """None if the destination is on the link."""
 
 
 def group_address(ip: IP, pkey: int) -> LinkAddress:

@@ -24,6 +24,7 @@ _OFFER_VERSION = b"ibpy\x01"
 
 
 class FrameType(IntEnum):
+    IPV4 = 0x0800
     ARP = 0x0806
     IPV6 = 0x86DD
     OFFER = 0x88B5  # set aside by IEEE 802 for local experiments; Linux ignores it

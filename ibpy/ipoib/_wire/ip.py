@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
+from typing import Self
 
 from ibpy.ipoib._packet import checksum, segment
 from ibpy.ipoib._wire.addresses import BROADCAST, IP
@@ -15,13 +16,14 @@ from ibpy.ipoib._wire.addresses import BROADCAST, IP
 OFFLOAD_HEADER_SIZE = 10
 IPV6_HEADER = struct.Struct("!IHBB16s16s")
 IPV6_MIN_MTU = 1280
+DHCP_SERVER_PORT, DHCP_CLIENT_PORT = 67, 68
 
 _IPV4_HEADER = struct.Struct("!BBHHHBBH4s4s")
+_UDP_HEADER = struct.Struct("!HHHH")
 _IPV4_MIN_MTU = 576
 _DONT_FRAGMENT, _MORE_FRAGMENTS, _FRAGMENT_OFFSET = 0x4000, 0x2000, 0x1FFF
 _ICMP_ERRORS = {3, 4, 5, 11, 12}
 _FIRST_ICMPV6_QUERY = 128
-_DHCP_SERVERS = {(BROADCAST, 67), (IPv6Address("ff02::1:2"), 547)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,10 @@ class Outgoing:
     """As TUN gave it, offload header first."""
     segment_length: int
     """The length of its longest segment."""
+
+    @classmethod
+    def of(cls, packet: bytes) -> Self:
+        return cls(bytes(OFFLOAD_HEADER_SIZE) + packet, len(packet))
 
     @property
     def ip(self) -> memoryview:
@@ -78,8 +84,47 @@ class Outgoing:
 
     @property
     def is_dhcp(self) -> bool:
-        port = int.from_bytes(self.payload[2:4])
-        return self.protocol == socket.IPPROTO_UDP and (self.destination, port) in _DHCP_SERVERS
+        to = self.destination, int.from_bytes(self.payload[2:4])
+        return self.protocol == socket.IPPROTO_UDP and to == (BROADCAST, DHCP_SERVER_PORT)
+
+
+@dataclass(frozen=True, slots=True)
+class Udp:
+    """A datagram in one IPv4 packet."""
+
+    source: IPv4Address
+    source_port: int
+    destination: IPv4Address
+    destination_port: int
+    payload: bytes
+
+    @classmethod
+    def unpack(cls, packet: bytes) -> Self | None:
+        """None if a length or a checksum is wrong."""
+        start, end = (int.from_bytes(packet[:1]) & 0x0F) * 4, int.from_bytes(packet[2:4])
+        if not _IPV4_HEADER.size <= start <= end - _UDP_HEADER.size or end > len(packet):
+            return None
+        source, destination = IPv4Address(packet[12:16]), IPv4Address(packet[16:20])
+        message = packet[start:end]
+        source_port, destination_port, length, check = _UDP_HEADER.unpack_from(message)
+        if length != len(message) or checksum(packet[:start]):
+            return None
+        if check and _udp_checksum(source, destination, message):
+            return None
+        return cls(source, source_port, destination, destination_port, message[_UDP_HEADER.size :])
+
+    def pack(self) -> bytes:
+        length = _UDP_HEADER.size + len(self.payload)
+        message = _UDP_HEADER.pack(self.source_port, self.destination_port, length, 0)
+        message += self.payload
+        check = _udp_checksum(self.source, self.destination, message) or 0xFFFF  # 0 means none
+        message = _with_checksum(message, 6, check)
+        return _ipv4_packet(self.source, self.destination, socket.IPPROTO_UDP, message)
+
+
+def _udp_checksum(source: IP, destination: IP, message: bytes) -> int:
+    lengths = struct.pack("!HH", socket.IPPROTO_UDP, len(message))
+    return checksum(source.packed + destination.packed + lengths + message)
 
 
 def icmpv6_checksum(source: IP, destination: IP, message: bytes) -> int:
@@ -133,13 +178,16 @@ def _error(packet: Outgoing, fields: tuple[int, int, int]) -> bytes | None:
         message += packet.ip[: IPV6_MIN_MTU - IPV6_HEADER.size - len(message)]
         return icmpv6_packet(destination if source.is_multicast else source, destination, message)
     message += packet.ip[: _IPV4_MIN_MTU - _IPV4_HEADER.size - len(message)]
+    message = _with_checksum(message, 2, checksum(message))
+    return _ipv4_packet(source, destination, socket.IPPROTO_ICMP, message)
+
+
+def _ipv4_packet(source: IP, destination: IP, protocol: int, message: bytes) -> bytes:
     length = _IPV4_HEADER.size + len(message)
     header = _IPV4_HEADER.pack(
-        0x45, 0, length, 0, 0, 64, socket.IPPROTO_ICMP, 0, source.packed, destination.packed
+        0x45, 0, length, 0, 0, 64, protocol, 0, source.packed, destination.packed
     )
-    return _with_checksum(header, 10, checksum(header)) + _with_checksum(
-        message, 2, checksum(message)
-    )
+    return _with_checksum(header, 10, checksum(header)) + message
 
 
 def _may_answer(packet: Outgoing) -> bool:
