@@ -36,7 +36,7 @@ _DROPPING_VL = 15
     metavar="RATE",
     help="Such as 100, 100G, '>=25G' or best.",
 )
-@click.option("--timeout", type=DURATION, default="10s", show_default=True)
+@click.option("--timeout", type=DURATION, default=10, show_default=True)
 @json_option
 def command(dest: str, device: str | None, timeout: float, as_json: bool, **options: Any) -> None:
     """Show the path to DEST, its service level and virtual lane.

@@ -175,7 +175,8 @@ def test_a_failure_shows_the_queue_pairs_of_children_and_leaves_only_its_own_pac
         "packets: 0 in */rdma-captures/test_it.test_teardown-soft0.pcap",
     ):
         result.stdout.fnmatch_lines([line])
-    assert str(result.stdout).count("ibv_rc_pingpong (pid") == 2
+    # A client that came before its server is listed too, with a QP that never had a peer.
+    assert str(result.stdout).count(", peer QP ") == 2
     assert len(list(pytester.path.glob("rdma-captures/*"))) == 2
     lengths = fields("rdma-captures/test_it.test_fails-soft0.pcap", "udp.length").split()
     assert set(lengths) == {"124", "28"}  # a send of 100 bytes, and an acknowledgement

@@ -103,5 +103,5 @@ def test_the_command_injects_connection_faults(fabric):
     rping = need("rping"), "-c", "-a", "192.0.2.2"
     said = subprocess.run(rping, env=os.environ | fabric.environment(), capture_output=True)
     assert b"RDMA_CM_EVENT_ROUTE_ERROR" in said.stderr
-    assert "choose from no-address, no-route, rejected" in fault("--fail-connect", "badly").stderr
+    assert "be one of no-address, no-route, rejected" in fault("--fail-connect", "badly").stderr
     assert "seconds must be from 0 to 60" in fault("--delay-connect", "-1").stderr
