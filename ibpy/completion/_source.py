@@ -24,6 +24,7 @@ class Transmit(IntEnum):
     IDLE = 0  #: when its descriptor is readable, or after `Source.wake`
     MORE = 1  #: at once
     FULL = 2  #: when completions have been handled, or after `Source.wake`
+    PARTLY_FULL = 3  #: as for both IDLE and FULL: one of its queues has no room, but others may
 
 
 Transmitter = Callable[[int], int]
@@ -92,8 +93,8 @@ class Source:
         wakeup, full = self._wakeup.fileno(), int(Transmit.FULL)
         state = transmit(chain)
         while not self._stopped:
-            if state == full:
-                state = self._await_room()
+            if state >= full:
+                state = self._await_room(state)
                 continue
             if reaper:
                 reaper.reap()
@@ -113,8 +114,9 @@ class Source:
                 self._reap_after_ms = FIRST_REAP_MS
         return ready
 
-    def _await_room(self) -> int:
-        """Returns the first answer of `transmit` that is not FULL."""
+    def _await_room(self, full: int) -> int:
+        """Returns the first answer of `transmit` that is not `full`."""
+        wait = self._await_wakeup if full == Transmit.FULL else self._await_work
         self._times_stalled += 1
         pause_ms = FIRST_PAUSE_MS
         while True:
@@ -123,14 +125,15 @@ class Source:
             # Register, then look again: a batch handled in between has made room, or wakes us.
             self._stalls.add(self)
             state = self._transmit(self._chain)
-            if state != Transmit.FULL:
+            if state != full:
                 self._stalls.discard(self)
                 return state
             if self._reaper and pause_ms < 1:  # poll(2) cannot sleep this briefly
                 time.sleep(pause_ms / 1000)
-            elif self._await_wakeup(pause_ms if self._reaper else None):
+            elif self._wakeup.fileno() in dict(wait(pause_ms if self._reaper else None)):
                 self._clear_wakeup()
-                pause_ms = FIRST_PAUSE_MS
+                if full == Transmit.FULL:  # else these sleeps would delay its other queues
+                    pause_ms = FIRST_PAUSE_MS
             pause_ms = min(2 * pause_ms, LAST_PAUSE_MS)
 
     def _clear_wakeup(self) -> None:

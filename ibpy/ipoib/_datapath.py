@@ -24,7 +24,6 @@ __all__ = ["Datapath", "Hop", "NetQueue"]
 
 T = TypeVar("T")
 
-MAX_BLOCKED_SECONDS = 0.4
 TX_TIMEOUT_SECONDS = 5.0
 MAX_FLOWS = 65536
 
@@ -111,7 +110,8 @@ class Datapath:
         self._native.hops.clear()
 
     def send(self, hop: Hop, read: bytes) -> None:
-        self._native.send(hop, read)
+        if not self._native.send(hop, read):
+            self._source.wake()
         self.engine.reap()
 
     def send_frame(self, hop: Hop, frame: bytes) -> None:
@@ -162,22 +162,18 @@ class Datapath:
             self._source.wake()
 
     def tx_watchdog(self, now: float) -> None:
-        """Keeps one slow peer from blocking the others, and fails a queue that has stalled."""
+        """Fails a queue that has stalled."""
         for opened in list(self._queues.values()):
             queue, qp = opened.queue, opened.qp
             if queue.closed or qp.closed:
                 continue
             outstanding = qp.max_send_wr - qp.send_room
-            blocks = self._native.blocked_on is queue
-            if queue.sent - outstanding != opened.completed or not (outstanding or blocks):
+            if queue.sent - outstanding != opened.completed or not outstanding:
                 opened.completed, opened.progress_at = queue.sent - outstanding, now
-            elif outstanding and now - opened.progress_at >= TX_TIMEOUT_SECONDS:
+            elif now - opened.progress_at >= TX_TIMEOUT_SECONDS:
                 self.queue_failed(
                     queue, TimeoutError(f"no send finished in {TX_TIMEOUT_SECONDS:g} s")
                 )
-            elif blocks and queue.connected and now - opened.progress_at >= MAX_BLOCKED_SECONDS:
-                queue.drop_when_full = True
-                self._source.wake()
 
     # Upcalls: see _packet.pyi
 

@@ -49,11 +49,7 @@ class NetQueue:
     @property
     def number(self) -> int: ...
     @property
-    def connected(self) -> bool: ...
-    @property
     def sent(self) -> int: ...
-    drop_when_full: bool
-    """Drop what does not fit rather than wait. Cleared as soon as there is room."""
     closed: bool
     def grant_initial_credits(self) -> None:
         """Gives the peer of a connected queue its first credits. Call it once."""
@@ -104,13 +100,14 @@ class Datapath:
     @property
     def queues(self) -> dict[int, NetQueue]:
         """By number."""
-    @property
-    def blocked_on(self) -> NetQueue | None: ...
     def transmit(self, chain: int, /) -> int:
         """Moves a batch from TUN to the queues: a source for `ibpy.completion.Engine`."""
     def complete(self, done: Completions, /) -> None:
         """Moves a batch from the queues to TUN: a handler for `ibpy.completion.Engine`."""
-    def send(self, hop: Hop, read: bytes, /) -> None:
-        """Sends from any thread. What does not fit now is dropped and counted."""
+    def send(self, hop: Hop, read: bytes, /) -> bool:
+        """Sends from any thread, and says whether all has gone.
+
+        On a connected queue the rest waits for `transmit`. Otherwise it is dropped and counted.
+        """
     def send_frame(self, hop: Hop, frame: bytes, /) -> None: ...
     def counters(self) -> dict[str, int]: ...

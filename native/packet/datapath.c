@@ -73,7 +73,11 @@ static void datapath_dealloc(PyObject *self)
     Py_XDECREF(path->queues);
     Py_XDECREF(path->upcalls);
     Py_XDECREF(path->tap);
-    Py_XDECREF((PyObject *)path->blocked_on);
+    for (struct queue *queue; (queue = path->congested); Py_DECREF(queue)) {
+        path->congested = queue->next_congested;
+        queue->closed = true;
+        prune_deferred(queue);
+    }
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
@@ -98,7 +102,6 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"hops", T_OBJECT, offsetof(struct datapath, hops), READONLY, NULL},
     {"queues", T_OBJECT, offsetof(struct datapath, queues), READONLY, NULL},
-    {"blocked_on", T_OBJECT, offsetof(struct datapath, blocked_on), READONLY, NULL},
     {0},
 };
 

@@ -6,6 +6,7 @@
 #include "queue.h"
 
 #include "coalesce.h"
+#include "defer.h"
 #include "segment.h"
 
 #define COUNTERS(X)                                                                                \
@@ -32,7 +33,7 @@ struct counters {
 
 enum { BATCH = 64, BACKLOG_SIZE = 3 * TUN_MAX_READ };
 
-/* Packets read from TUN and not yet sent. They wait here while a queue is full. */
+/* Packets read from TUN and not yet sent. They wait here while the datagram queue is full. */
 struct backlog {
     struct tx_packet packets[BATCH];
     size_t count;
@@ -49,8 +50,8 @@ struct datapath {
     PyObject *hops;   /* {packed source and destination addresses: Hop} */
     PyObject *queues; /* {queue number: NetQueue} */
     PyObject *upcalls;
-    PyObject *tap;            /* if set, it is called with every frame */
-    struct queue *blocked_on; /* the full queue that the backlog waits for, or NULL */
+    PyObject *tap;           /* if set, it is called with every frame */
+    struct queue *congested; /* a list, with references, of the queues that have deferred packets */
     struct counters counters;
     struct backlog backlog;
 };

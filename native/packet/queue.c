@@ -184,9 +184,7 @@ static PyMethodDef queue_methods[] = {
 
 static PyMemberDef queue_members[] = {
     {"number", T_UINT, offsetof(struct queue, number), READONLY, NULL},
-    {"connected", T_BOOL, offsetof(struct queue, connected), READONLY, NULL},
     {"sent", T_ULONGLONG, offsetof(struct queue, sent), READONLY, NULL},
-    {"drop_when_full", T_BOOL, offsetof(struct queue, drop_when_full), 0, NULL},
     {"closed", T_BOOL, offsetof(struct queue, closed), 0, NULL},
     {0},
 };

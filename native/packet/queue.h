@@ -27,7 +27,6 @@ struct queue {
      * has room. `tx_lock` is held from asking for room until the post. */
     pthread_mutex_t tx_lock;
     unsigned long long sent;
-    bool drop_when_full; /* rather than block the other queues */
     bool closed;
 
     /* Datagram queues: to recognise our own multicast when it loops back. */
@@ -38,6 +37,9 @@ struct queue {
     bool connected;
     bool peer_ready; /* the peer's first credits have come */
     size_t credits, credits_to_return;
+    struct deferred *deferred, *last_deferred; /* see defer.h */
+    size_t deferred_bytes;
+    struct queue *next_congested;
 };
 
 struct hop {

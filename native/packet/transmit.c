@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum transmit { FAILED = -1, IDLE, MORE, FULL }; /* as ibpy.completion.Transmit */
+enum transmit { FAILED = -1, IDLE, MORE, FULL, PARTLY_FULL }; /* as ibpy.completion.Transmit */
 
 enum { MAX_BYTES_WITH_GIL = 16 << 10 };
 
@@ -105,6 +105,60 @@ static void count_unsent(struct datapath *path, const struct queue *queue, size_
         frames;
 }
 
+/* What a connected queue cannot take now waits for it alone. The rest is dropped. */
+static void defer_or_drop(struct datapath *path, struct hop *hop, const struct tx_packet *packet,
+                          size_t segment)
+{
+    struct queue *queue = hop->queue;
+    bool was_congested = queue->deferred;
+
+    if (!queue->connected || queue->closed || !defer(hop, packet, segment)) {
+        count_unsent(path, queue, packet->segments - segment);
+    } else if (!was_congested) {
+        queue->next_congested = path->congested;
+        path->congested = (struct queue *)Py_NewRef((PyObject *)queue);
+    }
+}
+
+/* Sends a burst of a queue's deferred packets. Returns MORE if there was room. */
+static enum transmit send_deferred(struct datapath *path, struct queue *queue, size_t chain)
+{
+    struct ring_send sends[BATCH];
+    struct burst burst;
+
+    if (burst_begin(path, &burst, queue) < 0)
+        return FAILED;
+    for (struct deferred *next = queue->deferred; next; next = next->next)
+        if (!burst_add(&burst, &next->packet, &next->segment, next->hop))
+            break;
+    burst_write(&burst, sends);
+    return burst_end(path, &burst, sends, chain) < 0 ? FAILED : burst.count ? MORE : IDLE;
+}
+
+/* Gives each congested queue a turn. Only this takes a queue off the list; while the GIL is
+ * released, other threads may add to its front, and to the queues' own lists. */
+static enum transmit serve_congested(struct datapath *path, size_t chain)
+{
+    enum transmit result = IDLE;
+
+    for (struct queue *queue = path->congested; queue; queue = queue->next_congested) {
+        enum transmit step = send_deferred(path, queue, chain);
+        if (step == FAILED)
+            return FAILED;
+        result = Py_MAX(result, step);
+    }
+    for (struct queue **place = &path->congested, *queue; (queue = *place);) {
+        path->counters.drop_send_failed += prune_deferred(queue);
+        if (queue->deferred) {
+            place = &queue->next_congested;
+        } else {
+            *place = queue->next_congested;
+            Py_DECREF(queue);
+        }
+    }
+    return result;
+}
+
 /* Python follows the host's multicast reports, and warns of its DHCP clients. */
 static bool needs_upcall(const struct tx_packet *packet)
 {
@@ -176,36 +230,35 @@ static enum transmit backlog_fill(struct datapath *path)
     return error ? IDLE : MORE;
 }
 
-/* Sends packets of the backlog, from the next one on, for as long as their hops are on `queue`. */
-static enum transmit backlog_send(struct datapath *path, struct queue *queue, size_t chain)
+/* Sends packets of the backlog, from the next one on, while their hops share `first`'s queue. */
+static enum transmit backlog_send(struct datapath *path, struct hop *first, size_t chain)
 {
     struct backlog *backlog = &path->backlog;
+    struct queue *queue = first->queue;
     struct ring_send sends[BATCH];
     struct burst burst;
 
-    if (burst_begin(path, &burst, queue) < 0)
-        return FAILED;
-    while (backlog->next < backlog->count && burst.count < burst.room) {
-        const struct tx_packet *packet = &backlog->packets[backlog->next];
-        struct hop *hop = find_hop(path, packet);
-        if (!hop || hop->queue != queue)
-            break;
-        if (burst_add(&burst, packet, &backlog->next_segment, hop))
-            backlog_advance(backlog);
+    if (!queue->deferred) {
+        if (burst_begin(path, &burst, queue) < 0)
+            return FAILED;
+        while (backlog->next < backlog->count && burst.count < burst.room) {
+            const struct tx_packet *packet = &backlog->packets[backlog->next];
+            struct hop *hop = find_hop(path, packet);
+            if (!hop || hop->queue != queue)
+                break;
+            if (burst_add(&burst, packet, &backlog->next_segment, hop))
+                backlog_advance(backlog);
+        }
+        burst_write(&burst, sends);
+        if (burst_end(path, &burst, sends, chain) < 0)
+            return FAILED;
+        if (burst.room)
+            return MORE;
+        if (!queue->connected && !queue->closed)
+            return FULL; /* the port is busy, whoever the neighbour is */
     }
-    burst_write(&burst, sends);
-    if (burst_end(path, &burst, sends, chain) < 0)
-        return FAILED;
-
-    if (burst.room) {
-        queue->drop_when_full = false;
-    } else if (queue->drop_when_full || queue->closed) {
-        count_unsent(path, queue, backlog->packets[backlog->next].segments - backlog->next_segment);
-        backlog_advance(backlog);
-    } else {
-        path->blocked_on = (struct queue *)Py_NewRef((PyObject *)queue);
-        return FULL;
-    }
+    defer_or_drop(path, first, &backlog->packets[backlog->next], backlog->next_segment);
+    backlog_advance(backlog);
     return MORE;
 }
 
@@ -226,21 +279,31 @@ static enum transmit backlog_upcall(struct datapath *path)
     return discard_result(result) < 0 ? FAILED : MORE;
 }
 
-static enum transmit transmit(struct datapath *path, size_t chain)
+static enum transmit serve_tun(struct datapath *path, size_t chain)
 {
     struct backlog *backlog = &path->backlog;
     enum transmit tun = backlog->next < backlog->count ? MORE : backlog_fill(path);
 
-    Py_CLEAR(path->blocked_on);
     while (tun != FAILED && backlog->next < backlog->count) {
         struct hop *hop = find_hop(path, &backlog->packets[backlog->next]);
         Py_XINCREF((PyObject *)hop);
-        enum transmit step = hop ? backlog_send(path, hop->queue, chain) : backlog_upcall(path);
+        enum transmit step = hop ? backlog_send(path, hop, chain) : backlog_upcall(path);
         Py_XDECREF((PyObject *)hop);
         if (step != MORE)
             return step;
     }
     return tun;
+}
+
+static enum transmit transmit(struct datapath *path, size_t chain)
+{
+    enum transmit deferred = serve_congested(path, chain);
+    const struct queue *known = path->congested;
+    enum transmit tun = deferred == FAILED ? FAILED : serve_tun(path, chain);
+
+    if (tun != FAILED && (deferred == MORE || path->congested != known))
+        return MORE;
+    return tun == IDLE && path->congested ? PARTLY_FULL : tun;
 }
 
 PyObject *datapath_transmit(PyObject *self, PyObject *argument)
@@ -273,16 +336,19 @@ PyObject *datapath_send(PyObject *self, PyObject *args)
     if (!tx_packet_parse(&packet, (uint8_t *)PyBytes_AsString(read), PyBytes_Size(read)) ||
         packet.segment_length > (size_t)hop->mtu)
         return PyErr_Format(PyExc_ValueError, "the packet is malformed or too long for its hop");
-    do {
+    while (segment < packet.segments && !hop->queue->deferred) {
         if (burst_begin(path, &burst, hop->queue) < 0)
             return NULL;
         burst_add(&burst, &packet, &segment, hop);
         burst_write(&burst, sends);
         if (burst_end(path, &burst, sends, BATCH) < 0)
             return NULL;
-    } while (burst.count && segment < packet.segments);
-    count_unsent(path, hop->queue, packet.segments - segment);
-    return Py_NewRef(Py_None);
+        if (!burst.count)
+            break;
+    }
+    if (segment < packet.segments)
+        defer_or_drop(path, hop, &packet, segment);
+    return PyBool_FromLong(segment == packet.segments);
 }
 
 PyObject *datapath_send_frame(PyObject *self, PyObject *args)

@@ -4,24 +4,35 @@
  * that do. A ring's whole state is its two positions, so it outlives a writer killed at any point,
  * and the slot's next owner carries on from there. A reader never waits for anything, so two full
  * rings cannot block each other.
+ *
+ * An adapter goes on receiving while its program is stopped, but a node does not. So datagrams for
+ * a reader that has stalled are held in the sender's memory, and its QP goes on to other
+ * destinations.
  */
 #include "objects.h"
 
 #include <fcntl.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define WATCHDOG_INTERVAL (50 * MILLISECOND)
+#define WATCHDOG_INTERVAL (10 * MILLISECOND)
+#define LINGER_TIME (2 * SECOND)
 
 enum {
     LARGEST_PAGE = 64 * 1024,
     /* How much is written or read before the position is published, so that both can work. */
     BURST_BYTES = RING_BYTES / 4,
     BURST_PACKETS = 64,
-    /* Datagrams wait two seconds for a reader that has stopped, like a switch's queue lifetime. */
-    CHECKS_UNTIL_STALLED = 40,
+    CHECKS_UNTIL_STALLED = 1,
+    MAX_HELD_BYTES = 16 << 20,
+};
+
+struct held {
+    struct list entry;
+    struct packet packet; /* Its payload follows. */
 };
 
 struct ring {
@@ -58,8 +69,17 @@ static struct ring *rx_ring(struct node *node, unsigned writer)
     return (struct ring *)((char *)node->rings + writer * RING_STRIDE);
 }
 
+static void free_held(struct link *link, struct held *held)
+{
+    link->held_bytes -= footprint(held->packet.length);
+    list_remove(&held->entry);
+    free(held);
+}
+
 static void disconnect(struct link *link)
 {
+    LIST_EACH (held, &link->held, struct held, entry)
+        free_held(link, held);
     if (link->out)
         munmap(link->out, sizeof *link->out);
     link->out = NULL;
@@ -182,8 +202,7 @@ static bool has_room(struct link *link, size_t bytes)
     return true;
 }
 
-/* Room for a packet in an open link, or NULL. Then the link is run again once it has room. */
-struct packet *link_reserve(struct node *node, struct link *link, size_t length)
+static struct packet *reserve(struct node *node, struct link *link, size_t length)
 {
     size_t before_end = RING_BYTES - link->written % RING_BYTES;
     size_t padding = footprint(length) > before_end ? before_end : 0;
@@ -203,11 +222,44 @@ struct packet *link_reserve(struct node *node, struct link *link, size_t length)
     return packet_at(link->out, link->written);
 }
 
+/* Room for a packet in an open link, or NULL. Then the link is run again once it has room. */
+struct packet *link_reserve(struct node *node, struct link *link, size_t length)
+{
+    return link->held_bytes ? NULL : reserve(node, link, length);
+}
+
 void link_commit(struct node *node, struct link *link, size_t length)
 {
     link->written += footprint(length);
     if (link->written - link->published >= BURST_BYTES)
         publish(node, link);
+}
+
+/* For a datagram that link_reserve had no room for. Returns false if too many are held. */
+bool link_hold(struct link *link, const struct packet *packet)
+{
+    size_t bytes = link->held_bytes + footprint(packet->length);
+    struct held *held = bytes <= MAX_HELD_BYTES ? malloc(sizeof *held + packet->length) : NULL;
+    if (!held)
+        return false;
+    memcpy(&held->packet, packet, sizeof *packet + packet->length);
+    list_insert_after(link->held.previous, &held->entry);
+    link->held_bytes = bytes;
+    return true;
+}
+
+static void send_held(struct node *node, struct link *link)
+{
+    LIST_EACH (held, &link->held, struct held, entry) {
+        size_t length = held->packet.length;
+        struct packet *room = node->budget > 0 ? reserve(node, link, length) : NULL;
+        if (!room)
+            return;
+        memcpy(room, &held->packet, sizeof *room + length);
+        node->budget -= sizeof *room + length;
+        link_commit(node, link, length);
+        free_held(link, held);
+    }
 }
 
 /* Returns whether more is left. */
@@ -257,12 +309,13 @@ static void transmit(struct link *link)
 static void serve(struct node *node, struct link *link)
 {
     bool more = link->in && receive_burst(node, link, atomic_load(&link->in->written));
+    send_held(node, link);
     transmit(link);
     list_remove(&link->runnable);
     publish(node, link);
     if (more && link->slot == node->slot)
         make_runnable(node, link);
-    else if (more || (node->budget <= 0 && !list_empty(&link->waiting)))
+    else if (more || (node->budget <= 0 && (link->held_bytes || !list_empty(&link->waiting))))
         notify(node, node->slot, link->slot, false);
 }
 
@@ -314,6 +367,7 @@ int links_open(struct node *node)
     for (unsigned slot = 0; slot < SLOTS; slot++) {
         node->links[slot] = (struct link){.slot = slot, .watchdog.expire = check_full_ring};
         list_init(&node->links[slot].waiting);
+        list_init(&node->links[slot].held);
     }
     int file = slot_open_rings(&node->fabric, node->slot, O_CREAT | O_EXCL);
     if (file < 0)
@@ -325,10 +379,28 @@ int links_open(struct node *node)
     return error;
 }
 
+static bool holds_datagrams(struct node *unlocked)
+{
+    LOCKED struct node *node = node_lock(unlocked);
+    for (unsigned slot = FIRST_SLOT; node && slot <= LAST_SLOT; slot++)
+        if (node->links[slot].held_bytes && !link_peer_is_gone(node, &node->links[slot]))
+            return true;
+    return false;
+}
+
+/* Held datagrams have completed, so a slow reader should still get them. Called without the lock.
+ */
+void links_linger(struct node *node)
+{
+    for (uint64_t until = now() + LINGER_TIME; holds_datagrams(node) && now() < until;)
+        usleep(1000);
+}
+
 void links_close(struct node *node)
 {
     for (unsigned slot = 0; slot < SLOTS; slot++)
-        disconnect(&node->links[slot]);
+        if (node->links[slot].out)
+            disconnect(&node->links[slot]);
     if (node->rings)
         munmap(node->rings, SLOTS * RING_STRIDE);
 }

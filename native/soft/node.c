@@ -97,6 +97,7 @@ void node_leave(struct node *node)
     pthread_mutex_lock(&nodes_lock);
     if (!--node->users) {
         list_remove(&node->entry);
+        links_linger(node);
         engine_stop(node);
         destroy(node);
     }

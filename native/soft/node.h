@@ -42,6 +42,8 @@ struct link {
     struct timer watchdog; /* Runs while `out` is full. */
     uint64_t checked_position;
     unsigned stalled_checks;
+    struct list held; /* Datagrams that were sent while the reader had stalled. They go first. */
+    size_t held_bytes;
 };
 
 struct engine {
@@ -145,6 +147,7 @@ void timer_stop(struct timer *timer);
 
 /* link.c */
 int links_open(struct node *node);
+void links_linger(struct node *node);
 void links_close(struct node *node);
 void links_refresh(struct node *node);
 void links_poll(struct node *node);
@@ -157,6 +160,7 @@ bool link_peer_is_gone(struct node *node, struct link *link);
 bool link_is_unread(const struct link *link, uint64_t position);
 struct packet *link_reserve(struct node *node, struct link *link, size_t length);
 void link_commit(struct node *node, struct link *link, size_t length);
+bool link_hold(struct link *link, const struct packet *packet);
 
 /* capture.c */
 int capture_write_preamble(int file, bool infiniband);

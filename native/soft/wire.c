@@ -83,6 +83,12 @@ struct packet *wire_prepare(struct qp *qp, const struct ibv_ah_attr *to, uint32_
     return packet;
 }
 
+static void hold(struct context *context, struct link *link, const struct packet *packet)
+{
+    if (!link_hold(link, packet))
+        count(context, COUNT_dropped_stalled);
+}
+
 static void send_to_group(struct context *context, const struct packet *packet)
 {
     struct node *node = context->node;
@@ -94,7 +100,7 @@ static void send_to_group(struct context *context, const struct packet *packet)
             continue;
         struct packet *copy = link_reserve(node, link, packet->length);
         if (!copy) {
-            count(context, COUNT_dropped_stalled);
+            hold(context, link, packet);
             continue;
         }
         memcpy(copy, packet, sizeof *packet + packet->length);
@@ -121,7 +127,10 @@ void wire_send(struct qp *qp, struct packet *packet)
     if (is_multicast(packet->qp_type, packet->dest_qp)) {
         send_to_group(context, packet);
     } else if (packet == &node->scratch.header) {
-        count(context, link->out ? COUNT_dropped_stalled : COUNT_dropped_no_destination);
+        if (link->out)
+            hold(context, link, packet);
+        else
+            count(context, COUNT_dropped_no_destination);
     } else {
         link->urgent |= packet->kind != PACKET_SEND && !is_response(packet) &&
                         !(packet->flags & WITH_IMMEDIATE);

@@ -122,6 +122,25 @@ def test_a_source_follows_its_descriptor_unless_it_is_full(rdma_device, layout):
     os.close(writable)
 
 
+@pytest.mark.parametrize("layout", ["shared", "split-lazy"])
+def test_a_source_that_is_partly_full_still_follows_its_descriptor(rdma_device, layout):
+    calls, (readable, writable) = SimpleQueue(), os.pipe2(os.O_NONBLOCK)
+
+    def transmit(chain):
+        with suppress(BlockingIOError):
+            calls.put(os.read(readable, 1))
+        return Transmit.PARTLY_FULL
+
+    with Engine(rdma_device, ignore, layout=layout) as engine:
+        engine.add_source(transmit, readable)
+        engine.start()
+        eventually(lambda: engine.counters().stalls)
+        os.write(writable, b"abc")
+        assert [calls.get(timeout=PATIENCE) for _ in "abc"] == [b"a", b"b", b"c"]
+    os.close(readable)
+    os.close(writable)
+
+
 def test_queue_pairs_come_and_go_on_a_running_engine(connect, rdma_device):
     a, _ = connect(depth=8)
     a.qp.close()

@@ -1,5 +1,4 @@
 import random
-import signal
 import socket
 from contextlib import ExitStack
 
@@ -7,15 +6,12 @@ import pytest
 
 import ibpy
 from ibpy import cm
-from ibpy.ipoib import Namespace
-from ibpy.ipoib._pair import await_reachable, host_address, linked_pair, node
+from ibpy.ipoib._pair import host_address, linked_pair, node
 from ibpy.ipoib._settings import parse_host_port
 from ibpy.ipoib._transport import connected, negotiation
 from tests.ipoib.traffic import (
     Transfer,
     arrives,
-    daemon,
-    drops,
     iperf3,
     new_socket,
     ping,
@@ -151,25 +147,6 @@ def test_connections_are_made_on_demand_and_up_to_a_limit(soft_fabric, monkeypat
         ping(a, b.address, "-Mdo -s60000")
         transfer(c, a)
         assert (len(connections(a)), connections(c)) == (1, [])
-
-
-def test_a_frozen_peer_does_not_hold_up_the_others(soft_fabric):
-    with (
-        linked_pair("soft0", "soft0", mode="connected", qkey=None) as (a, b),
-        Namespace() as namespace,
-        daemon(namespace, 3, "--device=soft1", "--mode=connected") as frozen,
-        new_socket(a, a.address) as sender,
-    ):
-        ping(a, frozen.await_carrier().address, "-Mdo -s60000")
-        frozen.process.send_signal(signal.SIGSTOP)
-        try:
-            for _ in range(300):
-                sender.sendto(b"anyone?", (frozen.address, 9))
-            await_reachable(a, b.address, timeout=15)
-            eventually(lambda: drops(a, "send_queue_full"))
-        finally:
-            frozen.process.send_signal(signal.SIGCONT)
-        ping(a, frozen.address, "-Mdo -s60000")
 
 
 @pytest.mark.parametrize("mtu", [65520, 5000], ids=["whole", "already in fragments"])

@@ -210,7 +210,7 @@ SCENARIO(a_stopped_peer_is_waited_for)
     part(&peer);
 }
 
-SCENARIO(datagrams_wait_for_room)
+SCENARIO(datagrams_for_a_stopped_peer_complete_and_arrive_later)
 {
     enum { COUNT = 1000 };
     struct peer peer = fork_peer(OPTIONS(.type = IBV_QPT_UD, .depth = COUNT));
@@ -219,8 +219,10 @@ SCENARIO(datagrams_wait_for_room)
     meet(&peer);
     if (peer.pid) {
         signal_peer(&peer, SIGSTOP);
-        for (int i = 0; i < COUNT; i++)
+        for (int i = 0; i < COUNT; i++) {
             post_to(&peer, IBV_WR_SEND, i, 0, piece(peer.end, 0, 4096 - i));
+            EXPECT(peer.end->sends, i, SUCCESS);
+        }
         OK(kill(peer.pid, SIGCONT));
     }
     for (int i = 0; i < COUNT && !peer.pid; i++)
@@ -235,7 +237,7 @@ SCENARIO(datagrams_do_not_wait_for_ever)
         pause();
     for (int round = 0; round < 2; round++) {
         signal_peer(&peer, round ? SIGKILL : SIGSTOP);
-        for (int i = 0; i < 200; i++) {
+        for (int i = 0; i < 5000; i++) { /* more than are held */
             post_to(&peer, IBV_WR_SEND, i, 0, piece(peer.end, 0, 4096));
             EXPECT(peer.end->sends, i, SUCCESS);
         }
