@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import shlex
 import struct
 import subprocess
@@ -91,7 +92,7 @@ class Machine:
             cpu = ["-accel", "kvm", "-cpu", "host"]
         else:
             cpu = ["-accel", "tcg,thread=multi", "-cpu", _EMULATED_CPU]
-            kernel += " tsc=reliable nokaslr maxcpus=1"
+            kernel += f" tsc=reliable tsc_early_khz={_tsc_khz()} nokaslr maxcpus=1"
         command = [
             self.programs.qemu, *cpu, "-smp", str(self.cpus), "-m", f"{self.memory >> 20}M",
             "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
@@ -171,6 +172,15 @@ def _boots(machine: Machine) -> bool:
         finally:
             kill_daemon(qemu)
         return _PROBE_PASSED in read_console(console)
+
+
+def _tsc_khz() -> int:
+    """An emulated guest counts on the host's TSC, whose rate is half of the BogoMIPS.
+
+    Measuring it on a busy host, a guest can get a clock that runs seven times too fast.
+    """
+    found = re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
+    return round(float(found[1]) * 500) if found else 0
 
 
 def _share(tag: str, folder: Path) -> str:
