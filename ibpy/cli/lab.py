@@ -89,6 +89,7 @@ def run(
     vm     real rxe0, rxe1 and siw0 in a QEMU guest
     soft   the embedded soft0 and soft1; needs no root and no kernel support
     ibsim  a simulated InfiniBand subnet with a real OpenSM
+    vm-ib  that subnet in a QEMU guest, with Linux's own ib0 on it
 
     The status is the command's; 124 at the time limit, and 125 if the guest crashed.
     """

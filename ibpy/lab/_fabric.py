@@ -23,7 +23,7 @@ from ibpy.lab._process import Interrupted, Job, Signals, run_here
 
 __all__ = ["Fabric", "LabError", "LocalFabric", "lab_environment", "option"]
 
-FABRICS = ("host", "vm", "soft", "ibsim")
+FABRICS = ("host", "vm", "soft", "ibsim", "vm-ib")
 
 _T = TypeVar("_T")
 _Name = str | os.PathLike[str]
@@ -120,8 +120,8 @@ def fabric(name: str, /, **options: Any) -> Fabric:
 
 
 def fabric_class(name: str) -> type[Fabric]:
-    name = parse_name(name, FABRICS, "the fabric")
-    found: type[Fabric] = importlib.import_module(f"ibpy.lab.{name}").FABRIC
+    module = parse_name(name, FABRICS, "the fabric").replace("-", "_")
+    found: type[Fabric] = importlib.import_module(f"ibpy.lab.{module}").FABRIC
     return found
 
 

@@ -5,6 +5,8 @@ from ibpy.mad._driver import Driver
 from ibpy.mad._ports import check_access, find
 from ibpy.mad._request import MAX_TIMEOUT, Request, checked_timeout
 from ibpy.mad._rmpp import Status
+from ibpy.mad._transports.base import Registration
+from ibpy.mad._transports.ibsim import IbsimTransport
 from ibpy.mad._wire import BASE_VERSION, MAD_SIZE, SA_CLASS
 
 __all__ = [
@@ -13,6 +15,8 @@ __all__ = [
     "MAX_TIMEOUT",
     "SA_CLASS",
     "Driver",
+    "IbsimTransport",
+    "Registration",
     "Request",
     "Status",
     "check_access",

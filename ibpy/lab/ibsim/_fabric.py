@@ -28,9 +28,7 @@ _log = logging.getLogger("ibpy.lab")
 
 
 @dataclass(frozen=True, kw_only=True)
-class IBSim(LocalFabric):
-    """A simulated InfiniBand subnet with a real OpenSM."""
-
+class SubnetOptions:
     host: str | None = option(None, "The simulated host to run on.  [default: the second, node1]")
     standby: bool = option(False, "Also run a standby OpenSM.")
     like: str | None = option(None, "Behave as this InfiniBand adapter.")
@@ -38,6 +36,11 @@ class IBSim(LocalFabric):
     partitions: Path | None = option(None, "OpenSM's partitions.conf.")  # noqa: RUF009
     qos_policy: Path | None = option(None, "OpenSM's qos-policy.conf.")  # noqa: RUF009
     opensm_config: Path | None = option(None, "Options to add to opensm.conf.")  # noqa: RUF009
+
+
+@dataclass(frozen=True, kw_only=True)
+class IBSim(SubnetOptions, LocalFabric):
+    """A simulated InfiniBand subnet with a real OpenSM."""
 
     @contextmanager
     def up(self) -> Iterator[dict[str, str]]:
@@ -75,12 +78,8 @@ class IBSim(LocalFabric):
             }
 
     def _run(self, job: Job, signals: Signals) -> int:
-        before = set(job.cwd.glob("sys-[0-9]*"))
-        try:
+        with sysfs_copies_removed(job.cwd):
             return super()._run(job, signals)
-        finally:
-            for folder in set(job.cwd.glob("sys-[0-9]*")) - before:
-                _remove_if_orphaned(folder)
 
     def _choose_host(self, hosts: list[str]) -> str:
         if not 0 < len(hosts) <= MAX_HOSTS:
@@ -117,9 +116,22 @@ def _standby_host(hosts: list[str]) -> str:
     return "storage" if "storage" in hosts[1:] else hosts[-1]
 
 
-def _remove_if_orphaned(folder: Path) -> None:
+@contextmanager
+def sysfs_copies_removed(cwd: Path) -> Iterator[None]:
     """ibsim makes sys-PID for each client, and one that was killed leaves it behind."""
-    with suppress(OSError):
-        is_ibsims = (folder / "sys/class/infiniband/ibsim0").is_dir()
-        if is_ibsims and not Path("/proc", folder.name.removeprefix("sys-")).exists():
-            shutil.rmtree(folder)
+    before = set(cwd.glob("sys-[0-9]*"))
+    try:
+        yield
+    finally:
+        for folder in set(cwd.glob("sys-[0-9]*")) - before:
+            with suppress(OSError):
+                if (folder / "sys/class/infiniband/ibsim0").is_dir() and not _in_use(folder):
+                    shutil.rmtree(folder)
+
+
+def _in_use(sysfs_copy: Path) -> bool:
+    """A guest's process may have had the number of one here, which is then no client."""
+    with suppress(FileNotFoundError):
+        maps = Path("/proc", sysfs_copy.name.removeprefix("sys-"), "maps")
+        return b"libumad2sim" in maps.read_bytes()
+    return False

@@ -20,6 +20,8 @@ from ibpy.lab._progress import note
 from ibpy.lab.soft._environment import without_fabric
 
 if TYPE_CHECKING:
+    from ibpy.lab.vm._image import Image
+    from ibpy.lab.vm._kernel import Source
     from ibpy.lab.vm._qemu import Machine
 
 _BOOTS = 3
@@ -61,7 +63,7 @@ class VM(Fabric):
         boots = 0
         while True:
             boots += 1
-            attempt = Run(job, signals)
+            attempt = Run(job, signals, self._set_up_command())
             try:
                 with ExitStack() as stack:
                     return attempt.run(self._wired(machine, stack), environments)
@@ -74,7 +76,7 @@ class VM(Fabric):
                 note('the guest met the emulator\'s "int3" bug; booting again')
 
     def _machine(self, job: Job) -> Machine:
-        from ibpy.lab.vm import _image, _kernel, _qemu
+        from ibpy.lab.vm import _kernel, _qemu
 
         shares = _shares(job)
         programs = _qemu.Programs.find()
@@ -83,13 +85,21 @@ class VM(Fabric):
         )
         machine = _qemu.Machine(
             programs=programs,
-            image=_image.prepare(source),
+            image=self._image(source),
             kvm=self.accel == "kvm",
             cpus=self.cpus,
             memory=parse_size(self.memory),
         )
         kvm = _qemu.kvm_works(machine) if self.accel == "auto" else machine.kvm
         return replace(machine, kvm=kvm, shares=shares)
+
+    def _image(self, source: Source) -> Image:
+        from ibpy.lab.vm._image import prepare
+
+        return prepare(source)
+
+    def _set_up_command(self) -> list[str]:
+        return []
 
     def _wired(self, machine: Machine, stack: ExitStack) -> list[Machine]:
         if self.guests == 1:

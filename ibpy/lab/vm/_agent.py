@@ -3,7 +3,8 @@
 It runs as a script under `python -I -S`, and imports as little as it can, since every import shows
 under emulation. The host imports this module for the messages.
 
-    guest: READY     host: START, then INPUT (one for each WANT_INPUT) and SIGNAL
+    guest: READY     host: perhaps SET_UP, which another READY answers
+                     host: START, then INPUT (one for each WANT_INPUT) and SIGNAL
     guest: OUTPUT and ERRORS, then EXITED; or NOT_STARTED
 """
 
@@ -16,7 +17,7 @@ import sys
 import time
 from _thread import allocate_lock, start_new_thread
 
-READY, START, WANT_INPUT, INPUT, SIGNAL, OUTPUT, ERRORS, NOT_STARTED, EXITED = range(9)
+READY, SET_UP, START, WANT_INPUT, INPUT, SIGNAL, OUTPUT, ERRORS, NOT_STARTED, EXITED = range(10)
 CHUNK = 1 << 16
 _HEADER = struct.Struct("!BI")
 _SIGPIPE, _SIGXFSZ = 13, 25
@@ -112,15 +113,27 @@ def _relay(channel: Channel, streams: dict[int, int], exited: int) -> None:
                 channel.send(kind, os.read(stream, CHUNK))
 
 
-def _run(channel: Channel) -> None:
-    channel.send(READY)
-    job = marshal.loads(channel.receive()[1])
+def _set_up(command: list[bytes], env: dict[bytes, bytes]) -> bytes:
+    """Starts a program that stays, and returns its first line. Its errors go to the console."""
+    ours, theirs = os.pipe()
+    os.posix_spawn(command[0], command, env, file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 1)])
+    os.close(theirs)
+    with open(ours, "rb", closefd=False) as answer:
+        return answer.readline()
+
+
+def _run(channel: Channel, kind: int, request: bytes) -> None:
+    job = marshal.loads(request)
     time.clock_settime(time.CLOCK_REALTIME, job["time"])
     os.environb.update(job["env"])  # for the search along PATH
     for name in "TMPDIR", "XDG_RUNTIME_DIR":  # the guest's /run starts empty
         if os.environ.get(name, "").startswith(("/run/", "/dev/shm/")):
             os.makedirs(os.environ[name], 0o700, exist_ok=True)  # noqa: PTH103
     os.chdir(job["cwd"])
+    if kind == SET_UP:
+        channel.send(READY, _set_up(job["command"], job["env"]))
+        _run(channel, *channel.receive())
+        return
 
     stdin, feed = os.pipe()
     output, stdout = _open_stream(job["stdout"])
@@ -158,6 +171,8 @@ def _keep_timestamps_on() -> None:
 
 if __name__ == "__main__":
     _keep_timestamps_on()
-    _run(Channel(os.open(sys.argv[1], os.O_RDWR)))
+    host = Channel(os.open(sys.argv[1], os.O_RDWR))
+    host.send(READY)
+    _run(host, *host.receive())
     while True:  # the host ends the guest; the other guest of a pair may still need this one
         time.sleep(60)

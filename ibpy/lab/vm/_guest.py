@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import marshal
 import os
 import queue
@@ -17,7 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from ibpy._runtime import deadline_after, next_sleep, start_thread, time_left
-from ibpy.lab._errors import GuestCrash
+from ibpy.lab._errors import GuestCrash, LabError
 from ibpy.lab._process import Interrupted, Job, Signals, in_foreground, kill_daemon
 from ibpy.lab.vm import _agent as agent
 from ibpy.lab.vm._qemu import Machine, read_console
@@ -61,10 +62,17 @@ class Guest:
         self._input_wanted.set()
         self._stack.close()
 
+    def set_up(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._send(agent.SET_UP, self._request(command, environment))
+
     def start(self, environment: Mapping[str, str]) -> None:
+        self._send(agent.START, self._request(self._job.command, environment))
+        start_thread("guest-input", self._forward_input)
+
+    def _request(self, command: Sequence[str], environment: Mapping[str, str]) -> bytes:
         job = self._job
         request = {
-            "command": [os.fsencode(word) for word in job.command],
+            "command": [os.fsencode(word) for word in command],
             "env": {os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
             "cwd": os.fsencode(job.cwd),
             "time": time.time(),
@@ -72,8 +80,7 @@ class Guest:
             "stderr": _terminal_size(job.stderr),
             "merged": os.path.sameopenfile(job.stdout, job.stderr),  # which keeps their order
         }
-        self._send(agent.START, marshal.dumps(request))
-        start_thread("guest-input", self._forward_input)
+        return marshal.dumps(request)
 
     def send_signal(self, number: int) -> None:
         self._send(agent.SIGNAL, bytes([number]))
@@ -127,10 +134,14 @@ class Guest:
 
 
 class Run:
-    """One boot of one guest or two, from start to exit status."""
+    """One boot of one guest or two, from start to exit status.
 
-    def __init__(self, job: Job, signals: Signals) -> None:
-        self._job, self._signals = job, signals
+    `set_up` is a program that runs in the guest before the command, and stays. It prints one line
+    of JSON, with `variables` for the command or with an `error`.
+    """
+
+    def __init__(self, job: Job, signals: Signals, set_up: Sequence[str] = ()) -> None:
+        self._job, self._signals, self._set_up = job, signals, set_up
         self._events: _Events = queue.SimpleQueue()
         self.started = False
 
@@ -138,17 +149,29 @@ class Run:
         self._signals.relay = lambda number: self._events.put((None, number, b""))
         with ExitStack() as stack:
             guests = [stack.enter_context(Guest(m, self._job, self._events)) for m in machines]
-            self._await_boot(guests)
+            self._await_ready(guests)
+            if self._set_up:
+                environments = list(map(self._run_set_up, guests, environments))
             self.started = True
             for guest, environment in zip(guests, environments, strict=True):
                 guest.start(environment)
             return self._await_exit(guests)
 
-    def _await_boot(self, guests: list[Guest]) -> None:
+    def _run_set_up(self, guest: Guest, environment: Mapping[str, str]) -> Mapping[str, str]:
+        guest.set_up(self._set_up, environment)
+        if not (line := self._await_ready([guest])):
+            raise guest.crash("could not set the lab up")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise LabError(answer["error"])
+        return {**environment, **answer["variables"], **self._job.env}
+
+    def _await_ready(self, guests: list[Guest]) -> bytes:
+        """Returns what the last one said."""
         booting, deadline = set(guests), deadline_after(_BOOT_TIMEOUT)
         while booting:
             try:
-                guest, kind, _ = self._next(deadline)
+                guest, kind, said = self._next(deadline)
             except queue.Empty:
                 raise booting.pop().crash(f"did not boot within {_BOOT_TIMEOUT} s") from None
             if guest is None:
@@ -156,6 +179,7 @@ class Run:
             if kind == _DIED:
                 raise guest.crash("died while booting")
             booting.remove(guest)
+        return said
 
     def _await_exit(self, guests: list[Guest]) -> int:
         job = self._job

@@ -12,21 +12,21 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, run_tool
 from ibpy.lab._progress import note
-from ibpy.lab.vm._kernel import Kernel, Source
+from ibpy.lab.vm._kernel import Kernel, Source, build_module, release_of
 
 _FORMAT = 1
 _NEEDED = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "veth", "rdma_rxe")
 _WANTED = (
     "crc32_generic", "crc32c_generic", "virtio_net", "tun", "dummy", "sch_netem", "8021q",
-    "ib_uverbs", "ib_umad", "rdma_ucm", "siw",
+    "ib_uverbs", "ib_umad", "rdma_ucm", "siw", "ib_ipoib",
 )  # fmt: skip
 _DECOMPRESSORS = {".xz": ("xz", "xz-utils"), ".zst": ("zstd", "zstd"), ".gz": ("gzip", "gzip")}
 
@@ -43,6 +43,9 @@ class Image:
         return self.folder / "vmlinuz"
 
 
+_Fill = Callable[[Path, Path], Image]  # given a scratch folder, and the folder for the image
+
+
 def cache_folder() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("IBPY_CACHE") or Path(base, "ibpy")).absolute()
@@ -50,14 +53,32 @@ def cache_folder() -> Path:
 
 def prepare(source: Source) -> Image:
     """Returns the image from the cache, making it first if it is absent or damaged."""
-    key = zlib.crc32(repr((_FORMAT, source.identity, _NEEDED, _WANTED)).encode())
-    folder = cache_folder() / f"vm-{key:08x}"
+    recipe = source.identity, _NEEDED, _WANTED
+    return _cached("kernel", recipe, lambda scratch, to: _extract(source.fetch(scratch), to))
+
+
+def with_module(image: Image, source: Source, code: Path) -> Image:
+    """`image` with one more module, which is built from the folder `code` and named after it."""
+
+    def add(scratch: Path, folder: Path) -> Image:
+        headers = source.headers(scratch, release_of(image.kernel))
+        module = build_module(headers, shutil.copytree(code, scratch / code.name))
+        shutil.copytree(image.folder, folder, dirs_exist_ok=True)
+        shutil.copy(module, folder)
+        return replace(image, folder=folder, modules=[*image.modules, module.name])
+
+    recipe = _checksums(image), [file.read_bytes() for file in sorted(code.iterdir())]
+    return _cached(f"{code.name} module", recipe, add)
+
+
+def _cached(what: str, recipe: object, fill: _Fill) -> Image:
+    folder = cache_folder() / f"vm-{zlib.crc32(repr((_FORMAT, recipe)).encode()):08x}"
     if image := _load(folder):
         return image
     with _locked(folder.parent):
         if not _load(folder):
-            note(f"preparing the guest's kernel, once, in {folder}")
-            _make(source, folder)
+            note(f"preparing the guest's {what}, once, in {folder}")
+            _make(fill, folder)
     if image := _load(folder):
         return image
     raise LabError(f"{folder} does not read back as it was written; set IBPY_CACHE to another disk")
@@ -95,7 +116,7 @@ def _locked(cache: Path) -> Iterator[None]:
         yield
 
 
-def _make(source: Source, folder: Path) -> None:
+def _make(fill: _Fill, folder: Path) -> None:
     staging = folder.with_name("staging")
     shutil.rmtree(staging, ignore_errors=True)  # left by a run that was killed
     staging.mkdir()
@@ -103,7 +124,7 @@ def _make(source: Source, folder: Path) -> None:
         # The kernel's makefiles cannot work in a path with spaces.
         parent = "/var/tmp" if " " in str(staging) else staging
         with tempfile.TemporaryDirectory(prefix="ibpy-", dir=parent) as scratch:
-            image = _extract(source.fetch(Path(scratch)), staging)
+            image = fill(Path(scratch), staging)
         manifest = {
             "modules": image.modules,
             "has_siw": image.has_siw,

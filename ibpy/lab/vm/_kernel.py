@@ -14,6 +14,8 @@ from ibpy.lab._errors import LabError
 from ibpy.lab._process import find_program, run_tool
 from ibpy.lab._progress import step
 
+_HEADER_PARTS = "linux-(headers|kbuild)"
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -28,6 +30,9 @@ class Source(Protocol):
         """Changes when a kernel kept from this source should no longer be used."""
 
     def fetch(self, scratch: Path) -> Kernel: ...
+
+    def headers(self, scratch: Path, release: str) -> Path:
+        """The folder against which modules are built."""
 
 
 def choose(image: Path | None, modules: Path | None) -> Source:
@@ -72,12 +77,29 @@ class OwnKernel:
     def fetch(self, scratch: Path) -> Kernel:
         return self.kernel
 
+    def headers(self, scratch: Path, release: str) -> Path:
+        folder = self.kernel.modules / "build"
+        if not (folder / "Makefile").is_file():
+            raise LabError(f"{folder} does not lead to the kernel's headers; install those")
+        return folder
+
 
 @dataclass(frozen=True)
-class Ubuntu:
-    """The generic kernel. rxe and siw are in its modules or extra modules package."""
-
+class _Packaged:
     identity: str
+
+    def headers(self, scratch: Path, release: str) -> Path:
+        package = f"linux-headers-{release}"
+        parts = [name for name in _dependencies(package) if re.match(_HEADER_PARTS, name)]
+        src = _unpack(scratch, package, *parts) / "usr/src"
+        # The unpacked headers name their common half by its installed path.
+        makefile = src / package / "Makefile"
+        makefile.write_text(makefile.read_text().replace("/usr/src/", f"{src}/"))
+        return src / package
+
+
+class Ubuntu(_Packaged):
+    """The generic kernel. rxe and siw are in its modules or extra modules package."""
 
     def fetch(self, scratch: Path) -> Kernel:
         meta = "linux-image-generic"
@@ -87,11 +109,8 @@ class Ubuntu:
         return _indexed(_unpack(scratch, image, f"linux-modules-{release}", *extra), release)
 
 
-@dataclass(frozen=True)
-class Debian:
+class Debian(_Packaged):
     """The standard kernel, since the cloud one lacks rxe. Debian builds no siw, so we do."""
-
-    identity: str
 
     def fetch(self, scratch: Path) -> Kernel:
         # Debian 12 offers 6.12 beside its default of 6.1, whose rxe is much weaker.
@@ -101,7 +120,8 @@ class Debian:
         root = _unpack(scratch, image)
         modules = _modules(root, release)
         if not any(modules.rglob("siw.ko*")):
-            built = _build_siw(scratch, release)
+            headers = self.headers(scratch, release)
+            built = build_module(headers, _siw_source(scratch, release), "CONFIG_RDMA_SIW=m")
             built.rename(modules / "kernel" / built.name)
         return _indexed(root, release)
 
@@ -117,25 +137,24 @@ def release_of(image: Path) -> str:
     raise LabError(f"{image} is not an x86 kernel image; --kernel takes a vmlinuz or a bzImage")
 
 
-def _build_siw(scratch: Path, release: str) -> Path:
-    make, tar = find_program("make", "make"), find_program("tar", "tar")
+def build_module(headers: Path, folder: Path, *settings: str) -> Path:
+    """Compiles the module that is named after `folder`, in that folder."""
+    make, jobs = find_program("make", "make"), f"-j{len(os.sched_getaffinity(0))}"
+    settings += "CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0"
+    with step(f"compiling {folder.name}"):
+        run_tool(make, jobs, "-C", headers, f"M={folder}", *settings, "modules")
+    return folder / f"{folder.name}.ko"
+
+
+def _siw_source(scratch: Path, release: str) -> Path:
+    tar = find_program("tar", "tar")
     find_program("xz", "xz-utils")
-    headers = f"linux-headers-{release}"
-    source = "linux-source-" + ".".join(re.findall(r"\d+", release)[:2])
-    tools = _dependency(headers, r"linux-headers-.*common"), _dependency(headers, r"linux-kbuild")
-    src = _unpack(scratch, headers, *tools, source) / "usr/src"
+    package = "linux-source-" + ".".join(re.findall(r"\d+", release)[:2])
+    archive = _unpack(scratch, package) / f"usr/src/{package}.tar.xz"
     with step("extracting the source of siw"):
         pattern = "*/drivers/infiniband/sw/siw"
-        archive = src / f"{source}.tar.xz"
         run_tool(tar, "-xf", archive, "--strip-components=4", "--wildcards", pattern, cwd=scratch)
-    # The unpacked headers name their common half by its installed path.
-    makefile = src / headers / "Makefile"
-    makefile.write_text(makefile.read_text().replace("/usr/src/", f"{src}/"))
-    with step("compiling siw"):
-        settings = "CONFIG_RDMA_SIW=m", "CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0"
-        jobs = f"-j{len(os.sched_getaffinity(0))}"
-        run_tool(make, jobs, "-C", src / headers, f"M={scratch}/siw", *settings, "modules")
-    return scratch / "siw/siw.ko"
+    return scratch / "siw"
 
 
 def _dependencies(package: str) -> list[str]:
