@@ -7,22 +7,22 @@ NEED := @PYTHON='$(PYTHON)' scripts/system-packages
 
 # ON names a fabric, DEVICE a device, and ARGS holds more arguments for the program that is run.
 ON_FABRIC = $(if $(ON),$(BIN)/ibpy lab run --on $(ON) --)
-IF_VM = $(filter vm,$(ON))
 IN_GUEST := $(BIN)/ibpy lab run --on vm --rerun
+BESIDE_LINUX := $(BIN)/ibpy lab run --on vm-ib --rerun
 GUEST_PYTEST := $(BIN)/pytest --rdma-required --rdma-device rxe0 --rdma-device siw0
 
 # A guest imports slowly. So it is given only the files that hold its tests, compiled on the host.
 GUEST_FILES := $$($(BIN)/pytest --collect-only -qq -m 'rdma or guest' | sed -n 's/: [0-9]*$$//p')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo build lint test test-host test-guest test-aarch64 soak conformance bench fuzz dist compiler
+.PHONY: help demo build lint test test-host test-guest test-linux test-aarch64 soak conformance bench fuzz dist compiler
 .NOTPARALLEL:
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
 
-demo: .venv/demo ## ping and iperf3 across an IP link over RDMA; ON=vm uses real rxe
-	$(NEED) demo $(IF_VM)
+demo: .venv/demo ## ping and iperf3 across an IP link over RDMA; ON=vm uses real rxe, ON=vm-ib Linux's ib0
+	$(NEED) demo $(ON)
 	$(BIN)/ibpy demo $(if $(ON),--on $(ON)) $(ARGS)
 
 build: .venv/built ## make .venv with the development tools, and compile
@@ -35,7 +35,7 @@ lint: build ## ruff, mypy, import-linter and clang-format
 	$(BIN)/lint-imports
 	find native -name '*.[ch]' -not -path 'native/shim/*' | xargs clang-format --dry-run --Werror
 
-test: lint test-host test-guest ## all three of lint, test-host and test-guest
+test: lint test-host test-guest test-linux ## all four of these
 
 test-host: build ## the tests, on this machine's devices or else the embedded one
 	$(NEED) test vm
@@ -45,6 +45,10 @@ test-guest: build ## every test that needs a device, on real rxe and siw, in one
 	$(NEED) test vm
 	$(IN_GUEST) --timeout 3600 -- $(GUEST_PYTEST) -m '(rdma or guest) and not soak' $(ARGS) $(GUEST_FILES)
 
+test-linux: build ## the IP link against Linux's own IPoIB driver, in one boot
+	$(NEED) test vm-ib
+	$(BESIDE_LINUX) --timeout 1800 -- $(BIN)/pytest -m 'not soak' $(ARGS) tests/linux
+
 test-aarch64: build ## cross-compile the C for Arm, and test it under qemu-user
 	$(NEED) test aarch64
 	PATH="$$PWD/$(BIN):$$PATH" scripts/check-aarch64 $(ARGS)
@@ -53,9 +57,10 @@ soak: build ## the tests that are too long for CI, here and in the guest
 	$(NEED) test vm
 	$(BIN)/pytest --timeout 0 -m 'soak and not guest' $(ARGS)
 	$(IN_GUEST) -- $(GUEST_PYTEST) --timeout 0 -m '(rdma or guest) and soak' $(ARGS) $(GUEST_FILES)
+	$(BESIDE_LINUX) --standby -- $(BIN)/pytest --timeout 0 -m soak $(ARGS) tests/linux
 
 conformance: build ## a table of what holds on each device; takes DEVICE=mlx5_0 and ON=vm
-	$(NEED) $(IF_VM)
+	$(NEED) $(ON)
 	$(ON_FABRIC) $(BIN)/pytest ibpy/_conformance -q --rdma-table $(DEVICE:%=--rdma-device %) $(ARGS)
 
 bench: build ## ibpy beside its peers, from one run

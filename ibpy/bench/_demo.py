@@ -7,7 +7,8 @@ import re
 import shutil
 import statistics
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,6 +23,7 @@ from ibpy.lab.host import survey
 
 if TYPE_CHECKING:
     from ibpy.ipoib import Namespace
+    from ibpy.ipoib._internal import Node
 
 LAYOUTS = ("shared", "split")
 PINGS = 20
@@ -37,6 +39,12 @@ class End(Protocol):
 
     @property
     def address(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class _Linux:
+    namespace: Namespace
+    address: str = "203.0.113.2"
 
 
 @dataclass(frozen=True)
@@ -64,16 +72,37 @@ def missing_packages() -> list[str]:
     return [package for program, package in _PACKAGES.items() if not shutil.which(program)]
 
 
+def has_linux_peer() -> bool:
+    inside = lab.current()
+    return inside is not None and inside.name == "vm-ib"
+
+
 def measure(devices: tuple[str, str], layout: str) -> Figures:
     from ibpy.ipoib._internal import linked_pair
 
-    with linked_pair(*devices, layout=layout) as (a, b):
+    with (
+        _linked_to_linux(devices[0], layout)
+        if has_linux_peer()
+        else linked_pair(*devices, layout=layout)
+    ) as (a, b):
         return Figures(
             layout,
             a.interface.mtu,
             ping(a, b, PINGS) if shutil.which("ping") else None,
             iperf3(a, b, SECONDS) if shutil.which("iperf3") else None,
         )
+
+
+@contextmanager
+def _linked_to_linux(device: str, layout: str) -> Iterator[tuple[Node, End]]:
+    from ibpy.ipoib import Namespace
+    from ibpy.ipoib._internal import await_reachable, node
+
+    with Namespace("/proc/1/ns/net") as first, node(device, 1, layout=layout) as ours:
+        linux = _Linux(first)
+        _run(linux, ["ip", "address", "replace", f"{linux.address}/24", "dev", "ib0"])
+        await_reachable(ours, linux.address)
+        yield ours, linux
 
 
 def compare_briefly(devices: Sequence[str], progress: Progress | None = None) -> Document:

@@ -1,5 +1,6 @@
 """`ibpy demo`: an IP link over RDMA, on whatever this machine has."""
 
+import os
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -35,14 +36,17 @@ def command(on: str | None, as_json: bool) -> None:
     kind = "the embedded device" if is_embedded(devices[0]) else "real RDMA"
     say(f"Device: {' and '.join(dict.fromkeys(devices))} ({kind}", nl=False)
     say(", under emulation, which is slow)" if inside and inside.emulated else ")")
-    say("Nodes: 203.0.113.1 and 203.0.113.2, each in a network namespace", nl=False)
-    say(" inside a user namespace" if unprivileged else "")
+    if with_linux := demo.has_linux_peer():
+        say(f"Nodes: ibpy at 203.0.113.1, and ib0 of Linux {os.uname().release} at 203.0.113.2")
+    else:
+        say("Nodes: 203.0.113.1 and 203.0.113.2, each in a network namespace", nl=False)
+        say(" inside a user namespace" if unprivileged else "")
     if missing := demo.missing_packages():
         say(f"For all of the figures, install {' and '.join(missing)}.")
 
     links = [demo.measure(devices, layout) for layout in demo.LAYOUTS]
     if as_json:
-        comparison = demo.compare_briefly(devices)
+        comparison = None if with_linux else demo.compare_briefly(devices)
         fabric = inside.name if inside else "host"
         document = {"format": 1, "fabric": fabric, "devices": devices, "comparison": comparison}
         print_json(document | {"links": list(map(asdict, links))})
@@ -55,6 +59,8 @@ def command(on: str | None, as_json: bool) -> None:
             for x in links
         ),
     )
+    if with_linux:
+        return
     click.echo()
     with Progress(logging=False) as progress:
         comparison = demo.compare_briefly(devices, progress)

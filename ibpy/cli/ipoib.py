@@ -145,6 +145,7 @@ def _headline(report: dict[str, Any]) -> str:
     state = "up" if report["carrier"] else f"no carrier ({report['no_carrier_reason']})"
     parts = [f"{report['name']}: {state} on {report['device']}", f"{report['mode']} mode"]
     parts += [f"MTU {report['mtu']}", *report["addresses"]]
+    parts += [f"another node has {address}" for address in report.get("duplicates", ())]
     if report["link_address"]:
         parts += [f"P_Key {report['pkey']:#06x}", f"link address {report['link_address']}"]
     if report["listening_on"]:

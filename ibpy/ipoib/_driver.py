@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import errno
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from ipaddress import IPv6Interface
 from typing import TYPE_CHECKING, Any
 
 from ibpy._errors import InvalidArgument, StateError, Timeout
 from ibpy._runtime import Loop, Source
 from ibpy.ipoib._datapath import Datapath
 from ibpy.ipoib._errors import SYSTEM_ERRORS, Drop, LinkError, describe
+from ibpy.ipoib._host import ib_ipoib
 from ibpy.ipoib._host.netdev import NetDevice, NetDeviceState
 from ibpy.ipoib._link import Link
+from ibpy.ipoib._link_local import LinkLocal
 from ibpy.ipoib._log import Log
 from ibpy.ipoib._settings import CONNECTED_MTU, Settings
 from ibpy.ipoib._transport.groups import backoff
 from ibpy.ipoib._transport.port import PortAttributes
-from ibpy.ipoib._wire.addresses import ALL_NODES, IPInterface, link_local, solicited_node
+from ibpy.ipoib._wire.addresses import IPInterface
 from ibpy.ipoib._wire.frames import HEADER_SIZE, BadFrame, FrameType
 from ibpy.ipoib._wire.ip import IPV6_MIN_MTU, Outgoing
 from ibpy.verbs import Event, EventStream, EventType
@@ -37,8 +37,6 @@ POLL_SECONDS = 5.0
 """Some changes raise no event: the MTU of a RoCE port, and some multicast memberships."""
 RESTART_SECONDS = 0.25
 """A queue pair that fails sooner than this is not replaced until the next tick."""
-DAD_TICKS = 3
-"""Duplicate address detection probes on each tick, and takes the address on the last."""
 
 
 class Driver:
@@ -67,8 +65,8 @@ class Driver:
         self._failures = 0
         self._retry_at = self._opened_at = self._poll_at = 0.0
         self._chosen_mtu = 0
-        self._link_local: IPv6Interface | None = None
-        self._dad_ticks = 0
+        self._link_local: LinkLocal | None = None
+        self._settings_named: set[str] = set()
         self._warned_of_dhcp = False
 
     def start(self) -> None:
@@ -109,12 +107,14 @@ class Driver:
             self._loop.run_once(max_sleep=0.005)
 
     def close(self) -> None:
+        if self.link and (datagram := self.link.transport.datagram):
+            datagram.multicast.leave_all()
         self._close_link("closed")
 
     def status(self) -> dict[str, Any]:
         without_link: dict[str, Any] = {
             "link_address": None, "pkey": self._settings.pkey, "qkey": None, "listening_on": None,
-            "neighbours": [], "paths": [], "groups": [], "connections": [],
+            "neighbours": [], "paths": [], "groups": [], "connections": [], "duplicates": [],
         }  # fmt: skip
         return {
             "no_carrier_reason": self.no_carrier_reason,
@@ -134,10 +134,10 @@ class Driver:
             self._sync_groups()
         if self.link:
             self.link.tick(now)
+            if self._link_local and self._link_local.tick(self.link.neighbours):
+                self._sync_groups()
         if self.dhcp:
             self.dhcp.tick(now)
-        if self._dad_ticks:
-            self._run_dad()
         self._loop.call_at(time.monotonic() + TICK_SECONDS, self._tick)
 
     # What the datapath hands up
@@ -151,6 +151,8 @@ class Driver:
         self._transmit(packet)
 
     def on_frame(self, frame: bytes) -> None:
+        if self._link_local and self._link_local.give_way():  # this may be Linux's probe for it
+            self._sync_netdev()
         if self.dhcp and int.from_bytes(frame[:2]) == FrameType.IPV4:
             try:
                 self.dhcp.receive(frame[HEADER_SIZE:])
@@ -217,9 +219,10 @@ class Driver:
             on_failure=self._restart,
         )
         if port.infiniband and not self._link_local:
-            self._link_local = link_local(port.source.gid.guid)
-            self._dad_ticks = DAD_TICKS * _carries_ipv6(self.netdev_state)
-            self._netdev.forbid_generated_address()
+            guid, name = port.source.gid.guid, self._settings.name
+            self._link_local = LinkLocal(guid, name, self._netdev, self._log)
+            if _carries_ipv6(self.netdev_state):
+                self._link_local.acquire()
         self.no_carrier_reason, self._failures = None, 0
         self._opened_at = time.monotonic()
         self._netdev.tun.set_carrier(True)
@@ -324,7 +327,7 @@ class Driver:
         before, now = self.netdev_state, self._netdev.state()
         self.netdev_state = now
         if self._link_local and _carries_ipv6(now) and not _carries_ipv6(before):
-            self._dad_ticks = DAD_TICKS
+            self._link_local.acquire()
         if self.dhcp and self.lease and now.up and not before.up:
             self.dhcp.restore_routes()
         limit = self.link.mtu if self.link else CONNECTED_MTU
@@ -332,29 +335,28 @@ class Driver:
             self._log.warning("the MTU is %d, but the link carries only %d", now.mtu, limit)
         self._sync_groups()
 
-    def _run_dad(self) -> None:
-        """Every interface on a port derives the same address from its GUID, the kernel's too."""
-        if not (self.link and self._link_local):
-            return
-        if self.link.neighbours.is_duplicate(self._link_local.ip):
-            self._log.debug("%s is in use, so a random address stands in", self._link_local)
-            self._link_local = link_local(secrets.randbits(64))
-        self._dad_ticks -= 1
-        if self._dad_ticks:
-            self.link.neighbours.probe(self._link_local.ip)
-            return
-        try:
-            self._netdev.configure(add=[self._link_local])
-        except LinkError as error:  # IPv6 is switched off
-            self._log.debug("%s", error)
-
     def _sync_groups(self) -> None:
         if self.link:
             addresses = self.netdev_state.addresses if self.netdev_state.up else ()
-            groups = self._netdev.groups()
-            if self._link_local and self._dad_ticks:  # where a duplicate would answer
-                groups += [ALL_NODES, solicited_node(self._link_local.ip)]
-            self.link.configure(addresses, groups)
+            groups = self._netdev.groups() + (self._link_local.groups() if self._link_local else [])
+            # An interface that answers for every address of the host would seem a duplicate.
+            self.link.configure(addresses, groups, probe_ipv4=not self._kernel_answers_for_us())
+
+    def _kernel_answers_for_us(self) -> bool:
+        """Also warns of it, once."""
+        link, addresses = self.link, self.netdev_state.addresses
+        has_ipv4 = any(address.version == 4 for address in addresses)
+        if not (link and link.port.infiniband and has_ipv4 and ib_ipoib.is_loaded()):
+            return False
+        settings = self._netdev.namespace.call(ib_ipoib.missing_arp_settings, link.port.pkey)
+        if not self._settings_named.issuperset(settings):
+            self._settings_named.update(settings)
+            self._log.warning(
+                "Linux's IPoIB interface will claim this one's IPv4 addresses too;"
+                " run `sysctl %s`, or give this one a namespace with --netns",
+                " ".join(settings),
+            )
+        return bool(settings)
 
 
 def _carries_ipv6(state: NetDeviceState) -> bool:

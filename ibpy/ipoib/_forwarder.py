@@ -15,7 +15,7 @@ from ibpy.ipoib._host.tun import Tun
 from ibpy.ipoib._neighbours.resolver import Resolver
 from ibpy.ipoib._pending import Pending
 from ibpy.ipoib._transport.transport import Transport
-from ibpy.ipoib._wire.frames import BadFrame, Offer, parse_frame
+from ibpy.ipoib._wire.frames import BadFrame, Offer, RouterMessage, parse_frame
 from ibpy.ipoib._wire.ip import Outgoing, fragments, too_big, unreachable
 
 
@@ -37,11 +37,15 @@ class Forwarder:
         self._pending.start(self._forward(packet), len(packet.read))
 
     def receive(self, frame: bytes) -> None:
-        """Takes a frame from the wire that is not for the host."""
+        """Takes a frame from the wire that cannot go straight to the host."""
         try:
             message = parse_frame(frame)
             if isinstance(message, Offer):
                 self._transport.receive(message)
+            elif isinstance(message, RouterMessage):
+                self._tun.write(message.packet)
+                if message.is_redirect:  # the host sends no notification of it
+                    self._datapath.flush_flows()
             else:
                 self._neighbours.receive(message)
         except (BadFrame, Drop) as drop:

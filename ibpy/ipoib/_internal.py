@@ -1,7 +1,7 @@
 """What other packages of ibpy may use of `ipoib`, beyond its public names."""
 
 from ibpy.ipoib._host.namespace import gain_tun_privilege
-from ibpy.ipoib._pair import Node, linked_pair
+from ibpy.ipoib._pair import Node, await_reachable, linked_pair, node
 from ibpy.ipoib._settings import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
 
 __all__ = [
@@ -9,6 +9,8 @@ __all__ = [
     "DEFAULT_QUEUE_DEPTH",
     "MODES",
     "Node",
+    "await_reachable",
     "gain_tun_privilege",
     "linked_pair",
+    "node",
 ]

@@ -27,6 +27,7 @@ from ibpy.ipoib._transport.port import PortAttributes, has_datagram_mode
 from ibpy.ipoib._transport.transport import Transport
 from ibpy.ipoib._wire.addresses import (
     ALL_NODES,
+    ALL_ROUTERS,
     IP,
     MULTICAST_QPN,
     IPInterface,
@@ -95,21 +96,22 @@ class Link:
     def close(self) -> None:
         self._resources.close()
 
-    def configure(self, addresses: tuple[IPInterface, ...], groups: list[IP]) -> None:
+    def configure(
+        self, addresses: tuple[IPInterface, ...], groups: list[IP], *, probe_ipv4: bool
+    ) -> None:
         """Answers for the host's addresses, and receives its groups."""
         ipv6 = [address.ip for address in addresses if isinstance(address.ip, IPv6Address)]
         # On TUN the kernel joins no solicited-node groups. They go first, as there is a limit.
         groups = [*([ALL_NODES] if ipv6 else []), *map(solicited_node, ipv6), *groups]
         self.transport.set_memberships(group_address(ip, self.port.pkey) for ip in groups)
-        self.neighbours.set_addresses(addresses)
+        self.neighbours.configure(addresses, is_router=ALL_ROUTERS in groups, probe_ipv4=probe_ipv4)
 
     def tick(self, now: float) -> None:
         self.neighbours.tick(now)
         self.transport.tick(now)
 
     def status(self) -> dict[str, Any]:
-        neighbours = self.neighbours.status()
-        return self.transport.status() | {"pkey": self.port.pkey, "neighbours": neighbours}
+        return self.transport.status() | self.neighbours.status() | {"pkey": self.port.pkey}
 
     def _on_connected(self) -> None:
         if not self.transport.datagram:  # broadcasts are copies, and the new peer has had none

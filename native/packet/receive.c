@@ -33,7 +33,7 @@ static bool is_own_multicast(const struct queue *queue, const struct ring_comple
 static bool is_neighbour_discovery(const uint8_t *ip, size_t length)
 {
     return length > IPV6_SIZE && ip[IPV6_PROTOCOL] == IPPROTO_ICMPV6 &&
-           (ip[IPV6_SIZE] == ND_NEIGHBOR_SOLICIT || ip[IPV6_SIZE] == ND_NEIGHBOR_ADVERT);
+           ip[IPV6_SIZE] >= ND_ROUTER_SOLICIT && ip[IPV6_SIZE] <= ND_REDIRECT;
 }
 
 static int hand_up(struct datapath *path, const uint8_t *frame, size_t length)

@@ -27,6 +27,7 @@ class Wire:
             self.perform(node, actions)
         else:
             node._announcements.clear()
+            node.detection._checks.clear()
         return node
 
     def perform(self, node, actions):
@@ -149,10 +150,38 @@ def test_a_restart_that_was_not_heard_is_found_by_probing(wire, node, subnet, tw
     assert node.table.link_of(two) == link_address(21)
 
 
-def test_an_address_is_announced_three_times(wire, subnet):
+def test_an_address_is_announced_and_probed_for_three_times(wire, subnet):
     wire.add(10, subnet.format(1))
     wire.wait(10)
-    assert len(wire.sent) == 3
+    senders = [
+        getattr(send.message, "sender_ip", None) or send.message.source for send in wire.sent
+    ]
+    assert sorted(sender.is_unspecified for sender in senders) == 3 * [False] + 3 * [True]
+
+
+def test_an_address_is_in_use_while_it_is_checked(wire, subnet, two):
+    wire.add(20, subnet.format(2))
+    wire.want(asker := wire.add(10, subnet.format(1)), two)
+    assert asker.table.link_of(two) == link_address(20)
+
+
+def test_a_duplicate_is_left_to_its_owner_until_that_has_gone(wire, node, subnet, two):
+    newcomer = wire.add(30, subnet.format(2))
+    wire.wait(10)
+    assert newcomer.detection.duplicates == {two}
+    assert not wire.nodes[link_address(20)].detection.duplicates
+    assert node.table.link_of(two) == link_address(20)
+    del wire.nodes[link_address(20)]
+    wire.wait(5)
+    assert not newcomer.detection.duplicates
+    assert node.table.link_of(two) == link_address(30)
+
+
+@pytest.mark.parametrize("is_router", [False, True])
+def test_a_router_says_so_in_its_advertisements(wire, is_router):
+    wire.add(20, "2001:db8::2/64", announce=False).is_router = is_router
+    wire.want(wire.add(10, "2001:db8::1/64", announce=False), ip_address("2001:db8::2"))
+    assert (NdFlags.ROUTER in wire.sent[-1].message.flags) == is_router
 
 
 def test_a_second_owner_is_reported(wire, node, subnet):

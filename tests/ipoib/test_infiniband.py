@@ -104,6 +104,24 @@ def test_a_second_interface_on_a_port_leaves_the_first_its_link_local_address(su
             assert "address_conflict" not in first.status()["stats"]["drops"]
 
 
+def test_a_group_is_left_by_the_last_interface_on_the_port(subnet):
+    def is_member():
+        query = "--mgid=ff12:601b:ffff::1:ff00:77", "--gid=fe80::2:c903:0:21"
+        return "fe80::2:c903:0:21" in subnet.saquery("--smkey=1", "MCMR", *query)
+
+    def with_the_group(prefix):
+        return subnet.hosts("node1", options=["--address", f"2001:db8:{prefix}::77/64"])
+
+    with with_the_group("a") as (first,), with_the_group("b") as (second,):
+        for node in first, second:
+            eventually(lambda: "1:ff00:77" in str(node.await_carrier().status()["groups"]))  # noqa: B023
+        eventually(is_member)
+        first.end(signal.SIGTERM)
+        assert is_member()
+        second.end(signal.SIGTERM)
+        assert not is_member()
+
+
 def test_outside_the_simulators_namespace_it_says_so(subnet):
     command = [sys.executable, "-m", "ibpy", "ipoib", "up", "ib0"]
     options = {"env": os.environ | subnet.variables, "cwd": subnet._folder, "timeout": 60}

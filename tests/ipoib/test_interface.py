@@ -95,7 +95,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(namespace, capsys, arguments
 
 
 def test_no_tun(namespace, monkeypatch):
-    monkeypatch.setattr(tun, "_DEVICE", "/dev/net/absent")
+    monkeypatch.setattr(tun, "DEVICE", "/dev/net/absent")
     with pytest.raises(LinkError, match="modprobe tun"):
         Interface("ib0", device="soft0", netns=namespace)
 

@@ -8,13 +8,15 @@ import fcntl
 import os
 import socket
 import struct
+from pathlib import Path
 
 from ibpy._runtime import on_fork
 from ibpy.ipoib._errors import LinkError
 from ibpy.ipoib._packet import TUNGETIFF, TUNSETCARRIER, TUNSETIFF, TUNSETOFFLOAD
 from ibpy.ipoib._wire.ip import OFFLOAD_HEADER_SIZE
 
-_DEVICE = "/dev/net/tun"
+DEVICE = Path("/dev/net/tun")
+
 _IFREQ = struct.Struct("16sH22x")
 _IFF_TUN, _IFF_NO_PI, _IFF_VNET_HDR, _IFF_TUN_EXCL = 0x1, 0x1000, 0x4000, 0x8000
 _CHECKSUM, _TCP_SEGMENTS, _UDP_SEGMENTS = 0x01, 0x0E, 0x60
@@ -67,13 +69,13 @@ class Tun:
 
 def _open() -> int:
     try:
-        return os.open(_DEVICE, os.O_RDWR | os.O_NONBLOCK)
+        return os.open(DEVICE, os.O_RDWR | os.O_NONBLOCK)
     except PermissionError:
-        raise LinkError(f"no permission to open {_DEVICE}; run as root, or chmod 666 it") from None
+        raise LinkError(f"no permission to open {DEVICE}; run as root, or chmod 666 it") from None
     except OSError as error:
         raise LinkError(
-            f"cannot open {_DEVICE}: {error.strerror}; run `modprobe tun`,"
-            f" or start the container with --device {_DEVICE}"
+            f"cannot open {DEVICE}: {error.strerror}; run `modprobe tun`,"
+            f" or start the container with --device {DEVICE}"
         ) from None
 
 

@@ -53,8 +53,12 @@ class Resolver:
         if any(isinstance(action, Conflict) for action in actions):
             raise Drop("address_conflict")
 
-    def set_addresses(self, addresses: Iterable[IPInterface]) -> None:
-        self._perform(self._discovery.set_addresses(addresses, now=time.monotonic()))
+    def configure(
+        self, addresses: Iterable[IPInterface], *, is_router: bool, probe_ipv4: bool
+    ) -> None:
+        discovery, now = self._discovery, time.monotonic()
+        discovery.is_router = is_router
+        self._perform(discovery.set_addresses(addresses, now=now, probe_ipv4=probe_ipv4))
 
     def announce(self) -> None:
         self._perform(self._discovery.introduce(now=time.monotonic()))
@@ -69,8 +73,8 @@ class Resolver:
     def tick(self, now: float) -> None:
         self._perform(self._discovery.expire(self._transport.packets_to, now=now))
 
-    def status(self) -> list[dict[str, Any]]:
-        return [
+    def status(self) -> dict[str, Any]:
+        neighbours = [
             {
                 "ip": str(ip),
                 "link_address": entry.link and str(entry.link),
@@ -78,6 +82,8 @@ class Resolver:
             }
             for ip, entry in self._discovery.table.entries.items()
         ]
+        duplicates = sorted(map(str, self._discovery.detection.duplicates))
+        return {"neighbours": neighbours, "duplicates": duplicates}
 
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:

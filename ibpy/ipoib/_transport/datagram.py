@@ -55,7 +55,7 @@ class DatagramMode:
         with ExitStack() as stack:
             joins: Joins
             if port.infiniband:
-                joins = SAJoins(device.port, on_change=partial(loop.call_soon, self.refresh))
+                joins = SAJoins(device.port, port, partial(loop.call_soon, self.refresh))
             else:
                 joins = IgmpJoins(device.port, port.source.gid, settings.qkey)
             stack.enter_context(closing(joins))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 from typing import TYPE_CHECKING, Protocol
@@ -13,6 +14,8 @@ from typing import TYPE_CHECKING, Protocol
 from ibpy._paths import resolver
 from ibpy._rdmacm import Groups, Unavailable
 from ibpy._runtime import run_blocking
+from ibpy.ipoib._transport.port import PortAttributes
+from ibpy.ipoib._transport.sharing import SharedMemberships
 from ibpy.ipoib._wire.addresses import ALL_NODES
 from ibpy.verbs import Gid, Path, Port
 from ibpy.verbs._internal import PathRequest
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from ibpy.sa import Group
 
 SA_TIMEOUT = 3.0
+LEAVE_TIMEOUT = 1.0
 
 _ETHERNET_QKEY = 0x0B1B  # as OpenSM gives its broadcast groups
 _ETHERNET_GROUPS = IPv4Network("239.192.0.0/14")  # for use within an organisation: RFC 2365
@@ -38,6 +42,12 @@ class Joins(Protocol):
 
     def leave(self, mgid: Gid) -> None: ...
 
+    def leave_all(self) -> None:
+        """Leaves the groups that would outlast `close`."""
+
+    def are_intact(self) -> bool:
+        """Whether the memberships, or a sample of them, are still as they were made."""
+
     def close(self) -> None: ...
 
 
@@ -47,11 +57,17 @@ class SAJoins:
     `on_change` is called, on any thread, when earlier answers may have become wrong.
     """
 
-    def __init__(self, port: Port, on_change: Callable[[], None]) -> None:
+    def __init__(self, port: Port, state: PortAttributes, on_change: Callable[[], None]) -> None:
         from ibpy.sa import SAClient
 
-        self._sa = SAClient(port, timeout=SA_TIMEOUT)
+        self._port_gid = state.source.gid
+        with ExitStack() as stack:
+            shared = SharedMemberships(self._port_gid, state.pkey)
+            self._shared = stack.enter_context(closing(shared))
+            self._sa = stack.enter_context(SAClient(port, timeout=SA_TIMEOUT))
+            self._resources = stack.pop_all()
         self._sa.on_change(on_change)
+        self._checks = 0
         self._groups: dict[Gid, Group] = {}
         self._broadcast: Group | None = None
 
@@ -64,17 +80,44 @@ class SAJoins:
             with suppress(SAError):  # an older SM does not know this kind of member
                 group = self._sa.join(mgid, state=JoinState.SEND_ONLY_FULL, like=like)
         self._groups[mgid] = group = group or self._sa.join(mgid, like=like)
+        self._shared.hold(mgid, send_only=_is_send_only(group))
         self._broadcast = self._broadcast or group
         return Membership(group.path, group.qkey)
 
     def leave(self, mgid: Gid) -> None:
-        # The SA keeps one membership for the whole port, and the kernel's own interface may be in
-        # any IPoIB group. So we stop renewing ours, but never tell the SA.
-        if group := self._groups.pop(mgid, None):
-            self._sa.leave(group, notify=False)
+        if mgid in self._groups:
+            self._start_leave(mgid).result()
+
+    def leave_all(self) -> None:
+        wait([self._start_leave(mgid) for mgid in list(self._groups)], LEAVE_TIMEOUT)
+
+    def are_intact(self) -> bool:
+        """Asks about the broadcast group, and about each of the others in turn."""
+        from ibpy.sa import MCMemberRecord, SAError
+
+        broadcast, *others = self._groups.values()
+        self._checks += 1
+        try:
+            return all(
+                self._sa.get(MCMemberRecord, mgid=g.mgid, port_gid=self._port_gid).mlid == g.mlid
+                for g in [broadcast, *others[self._checks % max(len(others), 1) :][:1]]
+            )
+        except SAError:
+            return False
 
     def close(self) -> None:
-        self._sa.close()
+        self._resources.close()
+
+    def _start_leave(self, mgid: Gid) -> Future[None]:
+        group = self._groups.pop(mgid)
+        was_last = self._shared.release(mgid, send_only=_is_send_only(group))
+        return self._sa.submit_leave(group, notify=was_last)
+
+
+def _is_send_only(group: Group) -> bool:
+    from ibpy.sa import JoinState
+
+    return group.state is JoinState.SEND_ONLY_FULL
 
 
 class IgmpJoins:
@@ -112,6 +155,12 @@ class IgmpJoins:
             del self._users[group]
             if self._igmp:
                 self._igmp.leave(group)
+
+    def leave_all(self) -> None:
+        """The kernel counts these joins, and ends them on `close`."""
+
+    def are_intact(self) -> bool:
+        return True
 
     def close(self) -> None:
         if self._igmp:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,10 +15,13 @@ from ibpy.ipoib._errors import SYSTEM_ERRORS, Drop
 from ibpy.ipoib._log import Log
 from ibpy.ipoib._pending import Pending
 from ibpy.ipoib._transport.groups import Action, GroupTable, Join
-from ibpy.ipoib._transport.joins import Joins, Membership
+from ibpy.ipoib._transport.joins import LEAVE_TIMEOUT, Joins, Membership
 from ibpy.ipoib._transport.route import Route
 from ibpy.ipoib._wire.addresses import LinkAddress
 from ibpy.verbs import Gid, Path, QueuePair
+
+CHECK_SECONDS = 2.0
+"""When the kernel's interface leaves a group it takes the whole port out, and nothing tells us."""
 
 
 class Multicast:
@@ -45,11 +50,25 @@ class Multicast:
         self._attached: set[tuple[Gid, int]] = set()
         self._worker = Workers("join", 1)  # joins and leaves must keep their order
         self._rejoin_due = self._rejoining = self._closed = False
+        self._check_at = time.monotonic() + CHECK_SECONDS
+        self._was_intact = True
         self._attach()
 
     def close(self) -> None:
         self._closed = True
         self.routes.clear()
+
+    def leave_all(self) -> None:
+        """Blocks, but not for long."""
+        done = threading.Event()
+
+        def leave() -> None:
+            with suppress(*SYSTEM_ERRORS):
+                self._joins.leave_all()
+            done.set()
+
+        self._worker.submit(leave)
+        done.wait(LEAVE_TIMEOUT)
 
     async def hop(self, group: LinkAddress) -> Hop:
         """Raises `Drop`."""
@@ -71,6 +90,9 @@ class Multicast:
     def tick(self, now: float) -> None:
         self._perform(self._table.expire(self._packets_to, now=now))
         self._start_rejoin()
+        if now >= self._check_at:
+            self._check_at = math.inf
+            self._loop.start(self._check())
 
     def status(self) -> list[dict[str, Any]]:
         return [self._describe(group) for group in {**self.routes, **self._table.entries}]
@@ -118,6 +140,14 @@ class Multicast:
         self._pending.wake(group)  # packets that waited for the old join ask again
         with suppress(*SYSTEM_ERRORS):
             await self._worker.call(self._joins.leave, group.gid)
+
+    async def _check(self) -> None:
+        with suppress(*SYSTEM_ERRORS):  # a silent SA tells us nothing
+            intact = await self._worker.call(self._joins.are_intact)
+            if not (intact and self._was_intact):  # twice, as the kernel may not have finished
+                self.rejoin()
+            self._was_intact = intact
+        self._check_at = time.monotonic() + CHECK_SECONDS
 
     def _start_rejoin(self) -> None:
         if self._rejoin_due and not (self._rejoining or self._closed):

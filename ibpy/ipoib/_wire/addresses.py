@@ -15,7 +15,9 @@ IPInterface: TypeAlias = IPv4Interface | IPv6Interface
 MULTICAST_QPN = 0xFFFFFF
 UNSPECIFIED = IPv4Address("0.0.0.0")
 BROADCAST = IPv4Address("255.255.255.255")
+ALL_HOSTS = IPv4Address("224.0.0.1")
 ALL_NODES = IPv6Address("ff02::1")
+ALL_ROUTERS = IPv6Address("ff02::2")
 
 _SOLICITED_NODES = int(IPv6Address("ff02::1:ff00:0"))
 _UNIVERSAL_BIT = 0x02 << 56

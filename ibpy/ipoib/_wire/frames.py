@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 from ipaddress import IPv4Address, IPv6Address
@@ -19,6 +20,9 @@ _ARP = struct.Struct("!6sH20s4s20s4s")
 _ARP_OVER_INFINIBAND = struct.pack("!HHBB", 32, 0x0800, 20, 4)
 _ND = struct.Struct("!BBxxBxxx16s")
 _ND_ADDRESS_OPTION = struct.Struct("!BBxx20s")
+_SOURCE_ADDRESS, _TARGET_ADDRESS = 1, 2
+_ROUTER_SOLICITATION, _ROUTER_ADVERTISEMENT, _REDIRECT = 133, 134, 137
+_OPTIONS_START = {_ROUTER_SOLICITATION: 8, _ROUTER_ADVERTISEMENT: 16, _REDIRECT: 40}
 _OFFER = struct.Struct("!5s?20s16sH")
 _OFFER_VERSION = b"ibpy\x01"
 
@@ -88,13 +92,14 @@ class NdType(IntEnum):
     @property
     def address_option(self) -> int:
         """A solicitation carries the source's link address, an advertisement the target's."""
-        return 1 if self is NdType.SOLICITATION else 2
+        return _SOURCE_ADDRESS if self is NdType.SOLICITATION else _TARGET_ADDRESS
 
 
 class NdFlags(IntFlag):
     NONE = 0
     OVERRIDE = 0x20
     SOLICITED = 0x40
+    ROUTER = 0x80
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,21 +115,13 @@ class Nd:
 
     @classmethod
     def unpack(cls, body: bytes) -> Self:
-        if len(body) < IPV6_HEADER.size + _ND.size or body[0] >> 4 != 6:
-            raise BadFrame("bad_nd")
-        _, length, protocol, hop_limit, *addresses = IPV6_HEADER.unpack_from(body)
-        source, destination = map(IPv6Address, addresses)
-        message = body[IPV6_HEADER.size :][:length]
-        if not _ND.size <= length == len(message) or protocol != socket.IPPROTO_ICMPV6:
-            raise BadFrame("bad_nd")
-        if icmpv6_checksum(source, destination, message):
-            raise BadFrame("bad_checksum")
-        number, code, flags, target = _ND.unpack_from(message)
-        if number not in tuple(NdType) or code or hop_limit != 255:
+        source, destination, message = _unwrap_nd(body, _ND.size)
+        number, _, flags, target = _ND.unpack_from(message)
+        if number not in tuple(NdType):
             raise BadFrame("bad_nd")
         kind = NdType(number)
         link = _find_link_address(message[_ND.size :], kind.address_option)
-        known_flags = NdFlags(flags & (NdFlags.OVERRIDE | NdFlags.SOLICITED))
+        known_flags = NdFlags(flags & (NdFlags.OVERRIDE | NdFlags.SOLICITED | NdFlags.ROUTER))
         nd = cls(kind, source, destination, IPv6Address(target), link, known_flags)
         if not nd._is_valid():
             raise BadFrame("bad_nd")
@@ -133,8 +130,6 @@ class Nd:
     def _is_valid(self) -> bool:
         """RFC 4861, section 7.1."""
         if self.target.is_multicast or self.source.is_multicast:
-            return False
-        if self.link and not self.link.is_node:
             return False
         if self.type is NdType.ADVERTISEMENT:
             return not (self.destination.is_multicast and NdFlags.SOLICITED in self.flags)
@@ -148,17 +143,63 @@ class Nd:
         return _header(FrameType.IPV6) + icmpv6_packet(self.source, self.destination, message)
 
 
-def _find_link_address(options: bytes, wanted: int) -> LinkAddress | None:
-    found, start = None, 0
+@dataclass(frozen=True, slots=True)
+class RouterMessage:
+    """A router solicitation, a router advertisement or a redirect. These are the host's business.
+
+    It discards one that holds a link address, since TUN has none. So `packet` is without them.
+    Nor do we learn from them: not every router's daemon pads an address as RFC 4391 says.
+    """
+
+    packet: bytes
+    is_redirect: bool
+
+    @classmethod
+    def unpack(cls, body: bytes) -> Self:
+        kind = body[IPV6_HEADER.size]
+        start = _OPTIONS_START[kind]
+        source, destination, message = _unwrap_nd(body, start)
+        options = _split(message[start:])
+        kept = [option for option in options if option[0] not in (_SOURCE_ADDRESS, _TARGET_ADDRESS)]
+        unsummed = b"".join([message[:2], bytes(2), message[4:start], *kept])
+        return cls(icmpv6_packet(source, destination, unsummed), kind == _REDIRECT)
+
+
+def _unwrap_nd(packet: bytes, least: int) -> tuple[IPv6Address, IPv6Address, bytes]:
+    """The source, the destination, and a message of at least that size from this very link."""
+    if len(packet) < IPV6_HEADER.size + least or packet[0] >> 4 != 6:
+        raise BadFrame("bad_nd")
+    _, length, protocol, hop_limit, *addresses = IPV6_HEADER.unpack_from(packet)
+    source, destination = map(IPv6Address, addresses)
+    message = packet[IPV6_HEADER.size :][:length]
+    if not least <= length == len(message) or protocol != socket.IPPROTO_ICMPV6:
+        raise BadFrame("bad_nd")
+    if icmpv6_checksum(source, destination, message):
+        raise BadFrame("bad_checksum")
+    if message[1] or hop_limit != 255:
+        raise BadFrame("bad_nd")
+    return source, destination, message
+
+
+def _split(options: bytes) -> Iterator[bytes]:
+    start = 0
     while start < len(options):
         size = 8 * int.from_bytes(options[start + 1 : start + 2])
         if not 0 < size <= len(options) - start:
             raise BadFrame("bad_nd")
-        if options[start] == wanted:
-            if size != _ND_ADDRESS_OPTION.size:
-                raise BadFrame("bad_nd")
-            found = LinkAddress.unpack(_ND_ADDRESS_OPTION.unpack_from(options, start)[2])
+        yield options[start : start + size]
         start += size
+
+
+def _find_link_address(options: bytes, wanted: int) -> LinkAddress | None:
+    found = None
+    for option in _split(options):
+        if option[0] == wanted:
+            if len(option) != _ND_ADDRESS_OPTION.size:
+                raise BadFrame("bad_nd")
+            found = LinkAddress.unpack(_ND_ADDRESS_OPTION.unpack(option)[2])
+    if found and not found.is_node:
+        raise BadFrame("bad_nd")
     return found
 
 
@@ -194,21 +235,23 @@ class Offer:
         return _header(FrameType.OFFER) + _OFFER.pack(_OFFER_VERSION, *fields)
 
 
-Message: TypeAlias = Arp | Nd | Offer
-
-_MESSAGES: dict[int, type[Message]] = {
-    FrameType.ARP: Arp,
-    FrameType.IPV6: Nd,
-    FrameType.OFFER: Offer,
-}
+Message: TypeAlias = Arp | Nd | RouterMessage | Offer
 
 
 def parse_frame(frame: bytes) -> Message:
     """Raises `BadFrame`, and nothing else, for whatever is not a well-formed message."""
     if len(frame) < HEADER_SIZE:
         raise BadFrame("runt")
-    if message := _MESSAGES.get(int.from_bytes(frame[:2])):
-        return message.unpack(frame[HEADER_SIZE:])
+    body = frame[HEADER_SIZE:]
+    match int.from_bytes(frame[:2]):
+        case FrameType.ARP:
+            return Arp.unpack(body)
+        case FrameType.IPV6 if int.from_bytes(body[IPV6_HEADER.size :][:1]) in _OPTIONS_START:
+            return RouterMessage.unpack(body)
+        case FrameType.IPV6:
+            return Nd.unpack(body)
+        case FrameType.OFFER:
+            return Offer.unpack(body)
     raise BadFrame("unknown_type")
 
 

@@ -81,10 +81,12 @@ class Mirror:
                 return
 
     def _copy_port_states(self) -> None:
-        known, self._ports = set(self._ports), self._simulator.ports()
-        for port in self._ports:
-            if port not in known:
-                self._soft.port(port.host).configure(**_settings(port))
+        before, self._ports = self._ports, self._simulator.ports()
+        for old, new in zip(before, self._ports, strict=True):
+            if new != old:
+                self._soft.port(new.host).configure(**_settings(new))
+            if new.sm_lid != old.sm_lid:  # as a new master asks; Linux rejoins its groups on it
+                self._soft.port(new.host).raise_event(EventType.CLIENT_REREGISTER)
 
     def _follow_policy(self) -> None:
         """Only a sweep changes P_Keys. After one for a new policy, clients should ask again."""

@@ -499,6 +499,8 @@ static const struct ib_device_ops operations = {
     INIT_RDMA_OBJ_SIZE(ib_qp, qp, ib),
 };
 
+static struct miscdevice device;
+
 /* This runs as work, since ib_ipoib makes its queue pair meanwhile, and that needs the bridge. */
 static void register_port(struct work_struct *work)
 {
@@ -506,6 +508,7 @@ static void register_port(struct work_struct *work)
 
     if (!new)
         return;
+    new->ib.dev.parent = device.this_device; /* ib_ipoib's ethtool follows this unchecked */
     new->ib.node_type = RDMA_NODE_IB_CA;
     new->ib.phys_port_cnt = new->ib.num_comp_vectors = 1;
     memcpy(&new->ib.node_guid, attributes.gid + 8, sizeof new->ib.node_guid);
