@@ -8,11 +8,23 @@ TYPE_CHECKING = False  # importing typing would cost more than all the rest
 if TYPE_CHECKING:
     from ibpy.verbs import *  # noqa: F403
 else:
+    _PACKAGES = (
+        "bench",
+        "cm",
+        "completion",
+        "ipoib",
+        "lab",
+        "mad",
+        "sa",
+        "testing",
+        "transfer",
+        "verbs",
+    )
 
     def __getattr__(name):
         from importlib import import_module
 
-        if name in ("bench", "cm", "completion", "ipoib", "lab", "mad", "sa", "testing", "verbs"):
+        if name in _PACKAGES:
             return import_module(f"ibpy.{name}")
         if name == "__all__" or not name.startswith("_"):
             verbs = import_module("ibpy.verbs")

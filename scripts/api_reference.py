@@ -24,6 +24,7 @@ MODULES = (
     "ibpy",
     "ibpy.verbs.pyverbs",
     "ibpy.cm",
+    "ibpy.transfer",
     "ibpy.sa",
     "ibpy.mad",
     "ibpy.ipoib",

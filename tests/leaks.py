@@ -49,7 +49,7 @@ def nothing_left_behind(collect=False):
     assert not leftovers(), f"left behind: {dict(leftovers())}"
 
 
-def interrupt_everywhere(job, every=1):
+def interrupt_everywhere(job, every=1, after=lambda: None):
     """Runs `job` over and over, with Ctrl-C a little later each time. Returns how many times.
 
     Python looks for signals as a function begins, and as a call into C returns.
@@ -69,6 +69,7 @@ def interrupt_everywhere(job, every=1):
             finally:
                 sys.setprofile(None)
                 sys.unraisablehook = hook
+        after()
         if next(steps) >= 0:
             break
     return moment // every

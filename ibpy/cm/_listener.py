@@ -153,6 +153,12 @@ class Listener:
         state = "closed" if self.closed else " and ".join(self.providers)
         return f"<Listener on {self._server.address}, {state}>"
 
+    async def _next(self) -> Connection:
+        """`accept` for a coroutine of ibpy's own."""
+        conn = await self._server.waiters.until(self._server.take)
+        assert conn is not None
+        return conn
+
     def _stop(self) -> None:
         self._server.stop()
         self._when_dropped.detach()  # or it would keep `setup`, and all that refers to, for ever

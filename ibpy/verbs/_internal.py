@@ -1,5 +1,7 @@
 """What other packages of ibpy may use of `verbs`, beyond its public names."""
 
+from typing import TYPE_CHECKING
+
 from ibpy.verbs._addressing import site
 from ibpy.verbs._addressing.path_cache import Key, PathCache
 from ibpy.verbs._addressing.resolver import PathRequest
@@ -8,7 +10,7 @@ from ibpy.verbs._devices.inventory import describe, interface_of
 from ibpy.verbs._devices.loader import HOW_TO_GET_A_DEVICE, SYSFS, is_embedded
 from ibpy.verbs._devices.port import is_foreign
 from ibpy.verbs._devices.selection import prove_usable
-from ibpy.verbs._failures import MEMLOCK_FIX, make, qp_observers
+from ibpy.verbs._failures import MEMLOCK_FIX, describe_failure, make, qp_observers
 from ibpy.verbs._identifiers import (
     DEFAULT_PKEY,
     FULL_MEMBER,
@@ -20,9 +22,14 @@ from ibpy.verbs._identifiers import (
     same_partition,
 )
 from ibpy.verbs._library import Library
+from ibpy.verbs._memory.buffers import require_plain_data, tensor_of, view_of
+from ibpy.verbs._memory.loan import Loan
 from ibpy.verbs._path import GBPS_BY_CODE, MTU_BY_CODE, SLSource, mtu_code, rate_code
 from ibpy.verbs._resource import Resource, expect
 from ibpy.verbs._shim import ffi, lib
+
+if TYPE_CHECKING:
+    from ibpy.verbs._memory.buffers import Buffer
 
 __all__ = [
     "DEFAULT_PKEY",
@@ -33,14 +40,17 @@ __all__ = [
     "MEMLOCK_FIX",
     "MTU_BY_CODE",
     "SYSFS",
+    "Buffer",
     "GidLike",
     "Key",
     "Library",
+    "Loan",
     "PathCache",
     "PathRequest",
     "Resource",
     "SLSource",
     "describe",
+    "describe_failure",
     "expect",
     "ffi",
     "format_guid",
@@ -55,7 +65,10 @@ __all__ = [
     "prove_usable",
     "qp_observers",
     "rate_code",
+    "require_plain_data",
     "same_partition",
     "site",
+    "tensor_of",
+    "view_of",
     "with_site_sl",
 ]

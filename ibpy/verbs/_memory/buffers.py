@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Buffer as _Buffer
 
+    from ibpy.verbs._memory.dlpack import Tensor
     from ibpy.verbs._ring import Piece, Region
 
     class _Array(Protocol):
@@ -23,15 +24,31 @@ if TYPE_CHECKING:
         @property
         def __array_interface__(self) -> dict[str, Any]: ...
 
-    Buffer: TypeAlias = _Buffer | _Array
+    class _Tensor(Protocol):
+        def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+    Buffer: TypeAlias = _Buffer | _Array | _Tensor
     Local: TypeAlias = Piece | Region | Sequence[Piece | Region]
     Data: TypeAlias = Piece | Region | Buffer | Sequence[Piece | Region | Buffer]
+
+
+def tensor_of(buffer: object) -> Tensor | None:
+    """By DLPack, if the object speaks that."""
+    if not hasattr(buffer, "__dlpack__"):
+        return None
+    from ibpy.verbs._memory.dlpack import import_tensor  # ctypes takes milliseconds to import
+
+    return import_tensor(buffer)
 
 
 def view_of(buffer: Buffer) -> memoryview:
     try:
         return memoryview(buffer)  # type: ignore[arg-type]
-    except TypeError:
+    except (TypeError, BufferError) as error:
+        if tensor := tensor_of(buffer):
+            return tensor.view
+        if isinstance(error, BufferError):
+            raise
         fix = (
             "encode it first"
             if isinstance(buffer, str)

@@ -22,6 +22,7 @@ from ibpy.verbs._resource import Resource
 from ibpy.verbs._shim import ffi
 
 if TYPE_CHECKING:
+    from ibpy.verbs._library import Library
     from ibpy.verbs._memory.buffers import Buffer
     from ibpy.verbs._memory.pd import ProtectionDomain
 
@@ -66,10 +67,9 @@ class MemoryRegion(Resource, _ring.Region):
             try:
                 native = self._register(self, access, iova)
             except VerbsError as error:
-                if error.errno != errno.EFAULT or source.dmabuf is not None:
+                if source.dmabuf is not None:
                     raise
-                why = why_not_pinned(source.address, source.length, bool(access & WRITE_RIGHTS))
-                raise VerbsError(error.errno, f"{error.strerror}; {why}") from None
+                raise explained(error, source.address, source.length, access) from None
             self._buffer, self._length, self.rkey = source.buffer, source.length, native.rkey
             displaced = source.dmabuf is not None or iova != source.address
             mapped = source.buffer is not None and not displaced
@@ -141,6 +141,23 @@ class MemoryRegion(Resource, _ring.Region):
             os.close(fd)
 
 
+def explained(error: VerbsError, address: int, length: int, access: int) -> VerbsError:
+    """A failure to register, with the cause of an EFAULT."""
+    if error.errno != errno.EFAULT:
+        return error
+    why = why_not_pinned(address, length, bool(access & WRITE_RIGHTS))
+    return VerbsError(error.errno, f"{error.strerror}; {why}")
+
+
+def require_own_pages(library: Library, address: int, length: int) -> None:
+    if (address | length) % mmap.PAGESIZE and hides_pages_from_children(library):
+        raise VerbsError(
+            errno.EINVAL,
+            "this kernel hides registered pages from a forked child, and the buffer shares a "
+            "page with other objects; use pd.alloc(size), or Linux 5.12 or later",
+        )
+
+
 def _rights(pd: ProtectionDomain, access: Access) -> Access:
     if unknown := in_range("access", access, 0, 2**31 - 1) & ~sum(Access):
         raise InvalidArgument(f"access has unknown bits {unknown:#x}; combine ibpy.Access flags")
@@ -165,12 +182,7 @@ def register(pd: ProtectionDomain, buffer: Buffer, access: Access | None) -> Mem
                 f"this {type(buffer).__name__} is read-only, so it cannot have write rights; "
                 "leave them out, or register a bytearray"
             )
-        if (address | len(view)) % mmap.PAGESIZE and hides_pages_from_children(pd.device._library):
-            raise VerbsError(
-                errno.EINVAL,
-                "this kernel hides registered pages from a forked child, and the buffer shares a "
-                "page with other objects; use pd.alloc(size), or Linux 5.12 or later",
-            )
+        require_own_pages(pd.device._library, address, len(view))
         return MemoryRegion(pd, access, _Source(address, _checked_length(pd, len(view)), view))
     except BaseException:
         view.release()  # or the traceback would keep the buffer from being resized
