@@ -45,6 +45,11 @@ def test_the_connections_example_prints_what_it_says(capsys):
     assert f"This prints `{capsys.readouterr().out.strip()}`." in page.read_text()
 
 
+def test_the_transfer_example_runs():
+    page = ROOT / "docs/transfer.md"
+    assert run(page, examples(page))["server"].closed
+
+
 @pytest.mark.rdma("direct_connect")
 def test_the_strategy_example_takes_no_events(rdma_device, capsys):
     page = ROOT / "docs/cq-strategies.md"

@@ -1,4 +1,4 @@
-"""The conformance suite, connections and the IP link on each adapter profile.
+"""The conformance suite, connections, transfers and the IP link on each adapter profile.
 
 They run in a lab, where the embedded device has rdma_cm. On InfiniBand, IP also needs an SA.
 """
@@ -53,6 +53,11 @@ def test_every_profile_with_rc_connects(tests_run):
     assert tests_run(CONNECTS, "--rdma-like=all") == set(WITH_RC)
 
 
+def test_every_profile_with_rc_transfers(tests_run):
+    chosen = "rows_and_a_notice or speaks_first"
+    assert tests_run("tests/transfer", "-k", chosen, "--rdma-like=all") == set(WITH_RC)
+
+
 def test_every_ethernet_profile_with_rc_carries_ip(tests_run):
     assert tests_run(PINGS, f"--rdma-like={','.join(ETHERNET_WITH_RC)}") == set(ETHERNET_WITH_RC)
 
@@ -64,6 +69,12 @@ def test_connections(tests_run, adapter):
     assert tests_run("tests/cm", like, "-k", "not socket") == {adapter}
     if "iwarp" not in ADAPTERS[adapter].traits:
         assert tests_run("tests/cm", like, lab=None) == {adapter}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("adapter", WITH_RC)
+def test_transfers(tests_run, adapter):
+    assert tests_run("tests/transfer", f"--rdma-like={adapter}") == {adapter}
 
 
 @pytest.mark.soak

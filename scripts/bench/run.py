@@ -39,6 +39,7 @@ SECTIONS: dict[str, list[Callable[[], Iterable[Row]]]] = {
     "soft": [
         partial(rows_from, "soft", script) for script in ("soft_device.py", "rate.py", "link.py")
     ],
+    "transfer": [partial(rows_from, "soft", "transfers.py")],
     "pytest": [pytest_plugin.costs],
     "rxe": [partial(rows_from, "vm", script) for script in ("rate.py", "link.py")],
     "sa": [partial(rows_from, "ibsim", "paths.py")],

@@ -20,7 +20,7 @@ def two_terminals(device, script, serve, call, *words):
     with running(*command, serve, f"{address_of(device)}:0", stderr=subprocess.STDOUT) as server:
         address = server.stdout.readline().split()[-1]
         said = subprocess.check_output([*command, call, address, *words], text=True)
-        if script == "echo.py":
+        if serve == "serve":
             server.terminate()
         return said, server.communicate(timeout=PATIENCE)[0]
 
@@ -38,3 +38,14 @@ def test_numpy_write(rdma_device):
     said, served = two_terminals(rdma_device, "numpy_write.py", "receive", "send")
     assert said == "sent (512, 512), sum 34359607296\n"
     assert served == said.replace("sent", "received")
+
+
+@soak_if_emulated
+def test_rpc(rdma_device):
+    assert two_terminals(rdma_device, "rpc.py", "serve", "call") == ("320 calls answered\n", "")
+
+
+@soak_if_emulated
+def test_kv_cache(rdma_device):
+    said, served = two_terminals(rdma_device, "kv_cache.py", "serve", "use")
+    assert (said, served) == ("stored and fetched 100 pages of float16\n", "")

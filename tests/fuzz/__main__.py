@@ -41,7 +41,7 @@ def fuzz(name, seconds):
     spec = importlib.util.spec_from_file_location("ibpy.ipoib._packet", SANITIZED)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    parsers = ["ibpy.bench", "ibpy.cm", "ibpy.ipoib", "ibpy.mad", "ibpy.sa", "ibpy.verbs"]
+    parsers = [f"ibpy.{p}" for p in ("bench", "cm", "ipoib", "mad", "sa", "transfer", "verbs")]
     with atheris.instrument_imports(include=parsers, enable_loader_override=False):
         from tests.fuzz.targets import TARGETS
 

@@ -25,6 +25,9 @@ from ibpy.mad import Address, Mad, TransferError, _rmpp
 from ibpy.mad._transfers import Transfers
 from ibpy.sa import SAError, _path_query, _records
 from ibpy.sa import _messages as sa_messages
+from ibpy.transfer import _arrays, _protocol
+from ibpy.transfer import _frames as transfer_frames
+from ibpy.transfer._errors import ProtocolError
 from tests.bench.made_up import made_up_run
 from tests.ipoib import dhcp, twin
 
@@ -49,9 +52,10 @@ SOLICITATION = _frames.Nd(_frames.NdType.SOLICITATION, V6, V6, V6, NODE).frame()
     _frames.Arp(_frames.ArpOperation.REQUEST, NODE, V4, NODE, V4).frame(),
     _frames.Offer(NODE, V4, 7).frame(),
     SOLICITATION,
+    SOLICITATION[:4] + _ip.icmpv6_packet(V6, V6, bytes([134, *bytes(15), 1, 3, *bytes(22)])),
 )
 def frames(data):
-    """The IPoIB header, ARP, ND and offers. What is accepted reads back the same when rebuilt."""
+    """The IPoIB header, ARP, ND, router messages and offers. What is accepted reads back."""
     candidates = [data]
     if len(data) >= 48:
         message = data[44:46] + bytes(2) + data[48:]
@@ -62,7 +66,9 @@ def frames(data):
             message = _frames.parse_frame(frame)
         except _frames.BadFrame:
             continue
-        assert _frames.parse_frame(message.frame()) == message
+        is_routers = isinstance(message, _frames.RouterMessage)
+        rebuilt = frame[:4] + message.packet if is_routers else message.frame()
+        assert _frames.parse_frame(rebuilt) == message
 
 
 DHCP_REPLY = dhcp.reply(classless_routes=bytes([8, 10, 203, 0, 113, 9]), mtu=b"\x05\xdc")
@@ -196,6 +202,40 @@ def handshake(data):
     assert data.startswith(_private_data.unwrap(data, 48)[0])
     if hello := _connection.Hello.unpack(data):
         assert _connection.Hello.unpack(hello.pack()) == hello
+
+
+REGION = ibpy.RemoteRegion(4096, _protocol.RING_SIZE, 7)
+TRANSFER_HELLO = transfer_frames.Hello(_protocol.MIN_WINDOW, REGION)
+RECORDS_LAYOUT = transfer_frames.Layout('[["x", "<f4", [2]]]', 8, (2, 3))
+
+
+def _transfer_packets(*sent):
+    bodies = [(transfer_frames.KIND_OF[type(f)], transfer_frames.pack(f)) for f in sent]
+    return SEPARATOR.join(_protocol.HEADER.pack(k, 0, len(body), 0, 0) + body for k, body in bodies)
+
+
+@target(
+    _transfer_packets(TRANSFER_HELLO, transfer_frames.Offer(1, REGION), transfer_frames.Recall(1)),
+    _transfer_packets(
+        TRANSFER_HELLO,
+        transfer_frames.Grant("kv", REGION[:48], True, RECORDS_LAYOUT),
+        transfer_frames.Revoke("kv"),
+        transfer_frames.Lookup("other"),
+    ),
+)
+def transfer(data):
+    """Packets for an end that has asked for an array. No dtype makes NumPy hold objects."""
+    end = _protocol.Protocol(TRANSFER_HELLO, True, patience=9, now=0)
+    end.queue(transfer_frames.Lookup("kv"))
+    ring = memoryview(data.ljust(_protocol.RING_SIZE))
+    with suppress(ProtocolError, ibpy.InvalidArgument):
+        for packet in data.split(SEPARATOR):
+            while end.next_packet():
+                pass
+            frame = end.receive(memoryview(packet[: _protocol.SLOT_SIZE]), ring, now=0)
+            if isinstance(frame, transfer_frames.Grant) and len(frame.data) < 4096:
+                array, view = _arrays.new_array(frame.layout)
+                assert (len(view), array.dtype.hasobject) == (len(frame.data), False)
 
 
 @target(ibpy.Endpoint(gid=NODE.gid, qp_num=17).pack(), ibpy.RemoteRegion(4096, 64, 7).pack())
