@@ -73,8 +73,8 @@ static int post_chain(void *queue, PyObject *memory, const struct ring_send *sen
         failed = sends ? fill_send(queue, region, &sends[i], &requests[i])
                        : fill_receive(region, &receives[i], &requests[i]);
     if (count && !failed)
-        failed = sends ? post_sends(queue, requests, count, max_request_length(requests, count))
-                       : post_receives(queue, requests, count);
+        failed = sends ? post_send_requests(queue, requests, count)
+                       : post_receive_requests(queue, requests, count);
     if (requests != on_stack)
         free(requests);
     return failed ? -1 : 0;

@@ -71,26 +71,56 @@ int parse_arguments(const Signature *signature, PyObject *const *args, Py_ssize_
     return 0;
 }
 
+/* Parses a call that has the required arguments by position, and besides them at most wr_id. */
+bool parse_plain_post(const Signature *signature, PyObject *const *args, Py_ssize_t count,
+                      PyObject *keywords, Arguments out)
+{
+    Py_ssize_t required = signature->required;
+    if (!keywords ? count != required && count != required + 1
+                  : count != required || Py_SIZE(keywords) != 1 ||
+                        PyTuple_GetItem(keywords, 0) != interned[ARG_WR_ID])
+        return false;
+    for (Py_ssize_t i = 0; i < required; i++)
+        out[signature->parameters[i]] = args[i];
+    out[ARG_WR_ID] = keywords || count > required ? args[required] : NULL;
+    return true;
+}
+
+static inline uint64_t as_uint64(PyObject *number)
+{
+    return sizeof(long) == 8 ? PyLong_AsUnsignedLong(number) : PyLong_AsUnsignedLongLong(number);
+}
+
+/* Any integer but a plain one that is well in range. Like CPython, it gives -1 for an error. */
+COLD static uint64_t unusual_unsigned(PyObject *value, const char *name, int bits)
+{
+    PyErr_Clear();
+    if (!PyIndex_Check(value)) {
+        PyErr_Format(PyExc_TypeError, "%s must be an integer, not %.80R", name, value);
+        return UINT64_MAX;
+    }
+    PyObject *number = PyNumber_Index(value);
+    if (!number)
+        return UINT64_MAX;
+    uint64_t result = as_uint64(number);
+    Py_DECREF(number);
+    if ((result == UINT64_MAX && PyErr_Occurred()) || (bits < 64 && result >> bits)) {
+        PyErr_Clear();
+        PyErr_Format(ring.InvalidArgument, "%s must be from 0 to 2**%d - 1, not %.80R", name, bits, value);
+        return UINT64_MAX;
+    }
+    return result;
+}
+
 /* Leaves `out` alone if the argument was not given. */
 int unsigned_argument(Arguments arguments, enum parameter which, int bits, uint64_t *out)
 {
     PyObject *value = arguments[which];
     if (!value)
         return 0;
-    if (!PyLong_CheckExact(value) && !PyIndex_Check(value)) {
-        PyErr_Format(PyExc_TypeError, "%s must be an integer, not %.80R", NAMES[which], value);
-        return -1;
-    }
-    PyObject *number = PyLong_CheckExact(value) ? Py_NewRef(value) : PyNumber_Index(value);
-    if (!number)
-        return -1;
-    *out = sizeof(long) == 8 ? PyLong_AsUnsignedLong(number) : PyLong_AsUnsignedLongLong(number);
-    Py_DECREF(number);
-    if ((*out == UINT64_MAX && PyErr_Occurred()) || (bits < 64 && *out >> bits)) {
-        PyErr_Clear();
-        PyErr_Format(ring.InvalidArgument, "%s must be from 0 to 2**%d - 1, not %.80R",
-                     NAMES[which], bits, value);
-        return -1;
-    }
-    return 0;
+    *out = LIKELY(PyLong_CheckExact(value)) ? as_uint64(value) : UINT64_MAX;
+    if (LIKELY(*out < UINT64_MAX >> (64 - bits)))
+        return 0;
+    *out = unusual_unsigned(value, NAMES[which], bits);
+    return *out == UINT64_MAX && PyErr_Occurred() ? -1 : 0;
 }

@@ -4,9 +4,7 @@
 typedef struct {
     PyObject_HEAD
     Receiver *queue;
-    Request *requests;
-    size_t count;
-    uint64_t max_length;
+    Chain chain;
     bool receives;
 } Batch;
 
@@ -37,36 +35,35 @@ PyObject *batch_new(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     self->queue = (Receiver *)Py_NewRef(queue);
     self->receives = opcode < 0;
-    self->requests = PyMem_Calloc((size_t)Py_SIZE(rows), sizeof(Request));
-    bool failed = !self->requests && !PyErr_NoMemory();
+    Request *requests = self->chain.requests = PyMem_Calloc((size_t)Py_SIZE(rows), sizeof(Request));
+    bool failed = !requests && !PyErr_NoMemory();
     for (Py_ssize_t i = 0; !failed && i < Py_SIZE(rows); i++) {
-        request_init(&self->requests[self->count++]);
-        failed = prepare_row(self, PyTuple_GetItem(rows, i), opcode, &self->requests[i]);
+        request_init(&requests[self->chain.count++]);
+        failed = prepare_row(self, PyTuple_GetItem(rows, i), opcode, &requests[i]);
     }
     if (failed)
         Py_CLEAR(self);
     else
-        self->max_length = max_request_length(self->requests, self->count);
+        self->chain = (self->receives ? link_receives : link_sends)(requests, self->chain.count);
     return (PyObject *)self;
 }
 
-static PyObject *batch_post(Batch *self, PyObject *Py_UNUSED(unused))
+HOT static PyObject *batch_post(Batch *self, PyObject *Py_UNUSED(unused))
 {
-    int failed = !self->count     ? require_open(&self->queue->base)
-                 : self->receives ? post_receives(self->queue, self->requests, self->count)
-                                  : post_sends((QueuePair *)self->queue, self->requests,
-                                               self->count, self->max_length);
+    int failed = !self->chain.count ? require_open(&self->queue->base)
+                 : self->receives   ? post_receives(self->queue, &self->chain)
+                                    : post_sends((QueuePair *)self->queue, &self->chain);
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
 static Py_ssize_t batch_length(Batch *self)
 {
-    return (Py_ssize_t)self->count;
+    return (Py_ssize_t)self->chain.count;
 }
 
 static PyObject *batch_repr(Batch *self)
 {
-    return PyUnicode_FromFormat("<Batch of %zu %s for %S>", self->count,
+    return PyUnicode_FromFormat("<Batch of %zu %s for %S>", self->chain.count,
                                 self->receives ? "receives" : "sends", self->queue);
 }
 
@@ -74,9 +71,9 @@ static int batch_traverse(Batch *self, visitproc visit, void *arg)
 {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->queue);
-    for (size_t i = 0; i < self->count; i++) {
-        Py_VISIT(self->requests[i].memory);
-        Py_VISIT(self->requests[i].ah);
+    for (size_t i = 0; i < self->chain.count; i++) {
+        Py_VISIT(self->chain.requests[i].memory);
+        Py_VISIT(self->chain.requests[i].ah);
     }
     return 0;
 }
@@ -84,9 +81,9 @@ static int batch_traverse(Batch *self, visitproc visit, void *arg)
 static void batch_dealloc(Batch *self)
 {
     PyObject_GC_UnTrack(self);
-    for (size_t i = 0; i < self->count; i++)
-        request_clear(&self->requests[i]);
-    PyMem_Free(self->requests);
+    for (size_t i = 0; i < self->chain.count; i++)
+        request_clear(&self->chain.requests[i]);
+    PyMem_Free(self->chain.requests);
     Py_CLEAR(self->queue);
     free_instance((PyObject *)self);
 }

@@ -10,10 +10,12 @@ typedef struct {
     struct ring_completion entry;
 } Completion;
 
+static FreeList free_completions;
+
 PyObject *completion_new(const struct ring_completion *entry)
 {
-    Completion *self = PyObject_Malloc(sizeof *self);
-    if (!self)
+    Completion *self = free_list_take(&free_completions);
+    if (!self && !(self = PyObject_Malloc(sizeof *self)))
         return PyErr_NoMemory();
     self->entry = *entry;
     return PyObject_Init((PyObject *)self, ring.Completion);
@@ -21,7 +23,8 @@ PyObject *completion_new(const struct ring_completion *entry)
 
 static void completion_dealloc(PyObject *self)
 {
-    PyObject_Free(self);
+    if (!free_list_keep(&free_completions, self))
+        PyObject_Free(self);
     Py_DECREF((PyObject *)ring.Completion);
 }
 

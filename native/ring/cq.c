@@ -201,7 +201,7 @@ static PyObject *take_list(CompletionQueue *self, size_t max)
     return list;
 }
 
-static PyObject *cq_poll(CompletionQueue *self, PyObject *const *args, Py_ssize_t count,
+HOT static PyObject *cq_poll(CompletionQueue *self, PyObject *const *args, Py_ssize_t count,
                          PyObject *keywords)
 {
     static const Signature signature = {"poll", 0, 1, {ARG_N}};
@@ -214,7 +214,7 @@ static PyObject *cq_poll(CompletionQueue *self, PyObject *const *args, Py_ssize_
     return take_list(self, max);
 }
 
-static PyObject *cq_poll_into(CompletionQueue *self, PyObject *argument)
+HOT static PyObject *cq_poll_into(CompletionQueue *self, PyObject *argument)
 {
     if (!Py_IS_TYPE(argument, ring.Completions))
         return PyErr_Format(PyExc_TypeError, "poll_into() fills an ibpy.Completions, not %.80R",

@@ -3,6 +3,8 @@
 
 #include <structmember.h>
 
+static FreeList free_pieces;
+
 static int is_open_ended(PyObject *slice)
 {
     static PyObject *name;
@@ -50,8 +52,10 @@ static PyObject *piece_of(Region *region, uint64_t base, uint64_t size, PyObject
     uint64_t offset, length;
     if (unpack_slice(slice, size, &offset, &length) || require_open(&region->base))
         return NULL;
-    Piece *piece = PyObject_GC_New(Piece, ring.Piece);
-    if (!piece)
+    Piece *piece = free_list_take(&free_pieces);
+    if (piece)
+        PyObject_Init((PyObject *)piece, ring.Piece);
+    else if (!(piece = PyObject_GC_New(Piece, ring.Piece)))
         return NULL;
     piece->region = (Region *)Py_NewRef((PyObject *)region);
     piece->offset = base + offset;
@@ -72,7 +76,7 @@ static PyObject *region_describe(Region *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *region_slice(Region *self, PyObject *slice)
+HOT static PyObject *region_slice(Region *self, PyObject *slice)
 {
     return piece_of(self, 0, self->length, slice);
 }
@@ -145,7 +149,8 @@ static void piece_dealloc(Piece *self)
 {
     PyObject_GC_UnTrack(self);
     Py_DECREF((PyObject *)self->region);
-    PyObject_GC_Del(self);
+    if (!free_list_keep(&free_pieces, self))
+        PyObject_GC_Del(self);
     Py_DECREF((PyObject *)ring.Piece);
 }
 

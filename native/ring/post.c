@@ -4,7 +4,7 @@
 /* Software devices copy during the post. Below these sizes that is quicker than a GIL hand-over. */
 enum { MAX_REQUESTS_WITH_GIL = 8, MAX_BYTES_WITH_GIL = 16384 };
 
-static int call(void *object, const char *method, uint64_t argument)
+COLD static int call(void *object, const char *method, uint64_t argument)
 {
     PyObject *result = PyObject_CallMethod(object, method, "K", argument);
     Py_XDECREF(result);
@@ -41,9 +41,9 @@ int reap_hidden(CompletionQueue *cq)
 }
 
 /* The fast check failed. Raises the cause, or returns 0 if it has gone and the post may retry. */
-static int diagnose_sends(QueuePair *qp, const Request *requests, size_t count, uint64_t max_length)
+COLD static int diagnose_sends(QueuePair *qp, Resource *closed, size_t count, uint64_t max_length)
 {
-    Resource *self = (Resource *)qp, *closed = first_closed(requests, count);
+    Resource *self = (Resource *)qp;
     if (require_open(self))
         return -1;
     if (closed)
@@ -68,15 +68,6 @@ static int ring_doorbell(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_s
     return ibv_bind_mw(qp, wr->bind_mw.mw, &bind);
 }
 
-uint64_t max_request_length(const Request *requests, size_t count)
-{
-    uint64_t max_length = 0;
-    for (size_t i = 0; i < count; i++)
-        if (requests[i].length > max_length)
-            max_length = requests[i].length;
-    return max_length;
-}
-
 /* mana and EFA refuse a post to a failed QP, which ibpy then completes as flushed. */
 COLD static int end_refused_post(QueuePair *qp, const Request *requests,
                                  const struct ibv_send_wr *bad_wr, int code, bool locked)
@@ -92,23 +83,26 @@ COLD static int end_refused_post(QueuePair *qp, const Request *requests,
     return raise_verbs_error(code, "ibv_post_send", (PyObject *)qp);
 }
 
-int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_length)
+int post_sends(QueuePair *qp, const Chain *chain)
 {
     Resource *self = (Resource *)qp;
+    Request *requests = chain->requests;
+    size_t count = chain->count;
+    uint64_t max_length = chain->max_length;
     bool slow = count > MAX_REQUESTS_WITH_GIL || max_length * count > MAX_BYTES_WITH_GIL, locked;
     for (;;) {
         locked = lazy_lock(&qp->lock, slow);
         if (LIKELY(is_open(self) && qp->can_send && max_length <= qp->max_message &&
-                   count <= send_room(qp) && !first_closed(requests, count)))
+                   count <= send_room(qp) && !first_closed(chain)))
             break;
         lazy_unlock(&qp->lock, locked);
-        if (diagnose_sends(qp, requests, count, max_length))
+        if (diagnose_sends(qp, first_closed(chain), count, max_length))
             return -1;
     }
 
     /* This stays NULL if all were queued and only the doorbell failed. */
     struct ibv_send_wr *bad_wr = NULL;
-    track_sends(qp->sends, requests, count);
+    track_sends(qp->sends, chain);
     hold(self);
     PyThreadState *thread = slow ? PyEval_SaveThread() : NULL;
     int code = error_code(ring_doorbell(self->handle, &requests->send, &bad_wr));
@@ -122,6 +116,12 @@ int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_leng
     return LIKELY(!qp->receiver.failed) ? 0 : call(qp, "_flush", count);
 }
 
+int post_send_requests(QueuePair *qp, Request *requests, size_t count)
+{
+    Chain chain = link_sends(requests, count);
+    return post_sends(qp, &chain);
+}
+
 static CompletionQueue *first_full_cq(const WorkQueue *queue, size_t wanted)
 {
     for (size_t i = 0; i < queue->recv_cq_count; i++)
@@ -130,9 +130,8 @@ static CompletionQueue *first_full_cq(const WorkQueue *queue, size_t wanted)
     return NULL;
 }
 
-static int diagnose_receives(Receiver *receiver, const Request *requests, size_t count)
+COLD static int diagnose_receives(Receiver *receiver, Resource *closed, size_t count)
 {
-    Resource *closed = first_closed(requests, count);
     if (require_open(&receiver->base))
         return -1;
     if (closed)
@@ -151,16 +150,18 @@ static int diagnose_receives(Receiver *receiver, const Request *requests, size_t
 }
 
 /* Posting a receive only writes a descriptor, so the GIL is kept and no lock is needed. */
-int post_receives(Receiver *receiver, Request *requests, size_t count)
+int post_receives(Receiver *receiver, const Chain *chain)
 {
+    Request *requests = chain->requests;
+    size_t count = chain->count;
     while (!LIKELY(is_open(&receiver->base) && receiver->can_receive &&
                    count <= queue_room(receiver->receives) &&
-                   !first_full_cq(receiver->receives, count) && !first_closed(requests, count)))
-        if (diagnose_receives(receiver, requests, count))
+                   !first_full_cq(receiver->receives, count) && !first_closed(chain)))
+        if (diagnose_receives(receiver, first_closed(chain), count))
             return -1;
 
     struct ibv_recv_wr *bad_wr = NULL;
-    track_receives(receiver->receives, requests, count);
+    track_receives(receiver->receives, chain);
     int code = receiver->shared
                    ? ibv_post_srq_recv(receiver->base.handle, &requests->receive, &bad_wr)
                    : ibv_post_recv(receiver->base.handle, &requests->receive, &bad_wr);
@@ -173,4 +174,10 @@ int post_receives(Receiver *receiver, Request *requests, size_t count)
     run_deferred();
     return raise_verbs_error(code, receiver->shared ? "ibv_post_srq_recv" : "ibv_post_recv",
                              (PyObject *)receiver);
+}
+
+int post_receive_requests(Receiver *receiver, Request *requests, size_t count)
+{
+    Chain chain = link_receives(requests, count);
+    return post_receives(receiver, &chain);
 }

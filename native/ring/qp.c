@@ -1,30 +1,38 @@
 /* The sending half of a queue pair, and the life of its two work queues. */
 #include "ring.h"
 
-static inline PyObject *post_one(QueuePair *self, enum ibv_wr_opcode opcode,
-                                 const Signature *signature, PyObject *const *args,
-                                 Py_ssize_t count, PyObject *keywords)
+static inline PyObject *post_one(QueuePair *self, enum ibv_wr_opcode opcode, Arguments arguments)
 {
-    Arguments arguments = {0};
     Request request;
     Py_buffer inline_view;
     inline_view.obj = NULL;
     request_init(&request);
-    bool failed = parse_arguments(signature, args, count, keywords, arguments) ||
-                  prepare_send(self, opcode, arguments, &request, &inline_view) ||
-                  post_sends(self, &request, 1, request.length);
+    bool failed = prepare_send(self, opcode, arguments, &request, &inline_view) ||
+                  post_send_requests(self, &request, 1);
     if (inline_view.obj)
         PyBuffer_Release(&inline_view);
     request_clear(&request);
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
+HOT __attribute__((noinline)) static PyObject *post_with_options(QueuePair *self, enum ibv_wr_opcode opcode,
+                                 const Signature *signature, PyObject *const *args,
+                                 Py_ssize_t count, PyObject *keywords)
+{
+    Arguments arguments = {0};
+    return parse_arguments(signature, args, count, keywords, arguments) ? NULL : post_one(self, opcode, arguments);
+}
+
+/* Each has a copy of post_one from which the compiler drops the options, as most calls have none. */
 #define DEFINE_POST(name, opcode, required, ...)                                                   \
-    static PyObject *qp_##name(QueuePair *self, PyObject *const *args, Py_ssize_t count,           \
+    HOT static PyObject *qp_##name(QueuePair *self, PyObject *const *args, Py_ssize_t count,       \
                                PyObject *keywords)                                                 \
     {                                                                                              \
         static const Signature signature = {#name, required, required + 1, {__VA_ARGS__}};         \
-        return post_one(self, opcode, &signature, args, count, keywords);                          \
+        Arguments arguments = {0};                                                                 \
+        return parse_plain_post(&signature, args, count, keywords, arguments)                      \
+                   ? post_one(self, opcode, arguments)                                             \
+                   : post_with_options(self, opcode, &signature, args, count, keywords);           \
     }
 
 DEFINE_POST(post_send, IBV_WR_SEND, 1, ARG_DATA, ARG_WR_ID, ARG_SIGNALED, ARG_TO, ARG_IMMEDIATE,
@@ -71,7 +79,7 @@ static PyObject *qp_post_window(QueuePair *self, PyObject *args)
     }
     request.signaled = signaled;
     finish_send(&request, opcode);
-    return post_sends(self, &request, 1, request.length) ? NULL : Py_NewRef(Py_None);
+    return post_send_requests(self, &request, 1) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *qp_send_room(QueuePair *self, void *Py_UNUSED(closure))

@@ -1,7 +1,7 @@
 /* The receiving half, which a QP and an SRQ have in common. */
 #include "ring.h"
 
-static PyObject *receiver_post_recv(Receiver *self, PyObject *const *args, Py_ssize_t count,
+HOT static PyObject *receiver_post_recv(Receiver *self, PyObject *const *args, Py_ssize_t count,
                                     PyObject *keywords)
 {
     static const Signature signature = {"post_recv", 1, 2, {ARG_LOCAL, ARG_WR_ID}};
@@ -9,7 +9,7 @@ static PyObject *receiver_post_recv(Receiver *self, PyObject *const *args, Py_ss
     Request request;
     request_init(&request);
     bool failed = parse_arguments(&signature, args, count, keywords, arguments) ||
-                  prepare_receive(self, arguments, &request) || post_receives(self, &request, 1);
+                  prepare_receive(self, arguments, &request) || post_receive_requests(self, &request, 1);
     request_clear(&request);
     return failed ? NULL : Py_NewRef(Py_None);
 }

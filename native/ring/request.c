@@ -104,21 +104,10 @@ static inline bool is_registered(PyObject *item)
     return Py_IS_TYPE(item, ring.Piece) || PyObject_TypeCheck(item, ring.Region);
 }
 
-/* Adds a piece, a whole region or a copy of a buffer, and returns a reference to its region. */
-static PyObject *add_memory(Resource *queue, Request *request, PyObject *item, bool written)
+/* Adds a piece or a whole region, and returns a reference to the region. */
+static PyObject *add_registered(Resource *queue, Request *request, PyObject *item, bool written)
 {
-    if (!is_registered(item)) {
-        if (written)
-            return PyErr_Format(PyExc_TypeError,
-                                "the device can write only to registered memory, not to %.80R; "
-                                "pass a slice of pd.register(buffer) or pd.alloc(size)",
-                                Py_TYPE(item));
-        PyObject *copy = PyObject_CallMethod((PyObject *)queue, "_stage", "(O)", item);
-        PyObject *region = copy ? add_memory(queue, request, copy, false) : NULL;
-        Py_XDECREF(copy);
-        return region;
-    }
-    Piece *piece = Py_IS_TYPE(item, ring.Piece) ? (Piece *)item : NULL;
+    Piece *piece = LIKELY(Py_IS_TYPE(item, ring.Piece)) ? (Piece *)item : NULL;
     Region *region = piece ? piece->region : (Region *)item;
     if (request->flags & IBV_SEND_INLINE && !region->mapped)
         return PyErr_Format(ring.ProtectionError,
@@ -128,6 +117,22 @@ static PyObject *add_memory(Resource *queue, Request *request, PyObject *item, b
                 piece ? piece->length : region->length, region->lkey))
         return NULL;
     return Py_NewRef((PyObject *)region);
+}
+
+/* The same for any buffer, of which it adds a copy unless it is registered. */
+static PyObject *add_memory(Resource *queue, Request *request, PyObject *item, bool written)
+{
+    if (is_registered(item))
+        return add_registered(queue, request, item, written);
+    if (written)
+        return PyErr_Format(PyExc_TypeError,
+                            "the device can write only to registered memory, not to %.80R; "
+                            "pass a slice of pd.register(buffer) or pd.alloc(size)",
+                            Py_TYPE(item));
+    PyObject *copy = PyObject_CallMethod((PyObject *)queue, "_stage", "(O)", item);
+    PyObject *region = copy ? add_memory(queue, request, copy, false) : NULL;
+    Py_XDECREF(copy);
+    return region;
 }
 
 static int add_memory_list(Resource *queue, Request *request, PyObject *items, bool written,
@@ -157,17 +162,23 @@ static int add_memory_list(Resource *queue, Request *request, PyObject *items, b
     return 0;
 }
 
-static int set_memory(Resource *queue, Request *request, PyObject *data, bool written, int max,
+__attribute__((noinline)) static int set_any_memory(Resource *queue, Request *request, PyObject *data, bool written, int max,
                       const char *limit_name)
 {
-    if (LIKELY(Py_IS_TYPE(data, ring.Piece)) || !(PyList_Check(data) || PyTuple_Check(data))) {
-        request->memory = add_memory(queue, request, data, written);
-        return request->memory ? 0 : -1;
-    }
+    if (!PyList_Check(data) && !PyTuple_Check(data))
+        return (request->memory = add_memory(queue, request, data, written)) ? 0 : -1;
     PyObject *items = PySequence_Tuple(data); /* a list could change under us */
     int status = items ? add_memory_list(queue, request, items, written, max, limit_name) : -1;
     Py_XDECREF(items);
     return status;
+}
+
+static int set_memory(Resource *queue, Request *request, PyObject *data, bool written, int max,
+                      const char *limit_name)
+{
+    if (!LIKELY(Py_IS_TYPE(data, ring.Piece)))
+        return set_any_memory(queue, request, data, written, max, limit_name);
+    return (request->memory = add_registered(queue, request, data, written)) ? 0 : -1;
 }
 
 static Region *region_of_sge(const Request *request, int index)

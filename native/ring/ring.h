@@ -23,6 +23,7 @@
 
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define COLD __attribute__((cold, noinline)) /* keeps a rare path out of the hot ones */
+#define HOT __attribute__((flatten))         /* inlines all that is not COLD, across files too */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
 
@@ -40,12 +41,31 @@ extern PyType_Spec resource_spec, hold_spec, region_spec, piece_spec, remote_spe
 extern const struct ring_api ring_api;
 
 void free_instance(PyObject *self);
-int raise_verbs_error(int code, const char *verb, PyObject *subject);
+COLD int raise_verbs_error(int code, const char *verb, PyObject *subject);
 
 /* Verbs return their code, a few providers negate it, and siw returns -1 and sets errno. */
 static inline int error_code(int result)
 {
     return result != -1 ? abs(result) : errno ? errno : EIO;
+}
+
+/* Dead objects of one type, kept because reviving one is cheaper than allocating it. */
+typedef struct {
+    size_t count;
+    void *objects[64];
+} FreeList;
+
+static inline void *free_list_take(FreeList *list)
+{
+    return list->count ? list->objects[--list->count] : NULL;
+}
+
+static inline bool free_list_keep(FreeList *list, void *object)
+{
+    if (list->count == sizeof list->objects / sizeof *list->objects)
+        return false;
+    list->objects[list->count++] = object;
+    return true;
 }
 
 /* resource.c: an object that is destroyed once it is closed and nothing holds it. */
@@ -67,9 +87,9 @@ extern size_t deferred_count;
 
 int resources_init(void);
 PyObject *stop_destroying(PyObject *module, PyObject *unused);
-int raise_closed(Resource *resource);
-void defer_decref(PyObject *reference);
-void run_deferred_slow(void);
+COLD int raise_closed(Resource *resource);
+COLD void defer_decref(PyObject *reference);
+COLD void run_deferred_slow(void);
 int resource_traverse(Resource *self, visitproc visit, void *arg);
 void resource_dealloc(Resource *self);
 
@@ -201,7 +221,7 @@ Py_ssize_t cq_take(CompletionQueue *cq, struct ring_completion *out, size_t max)
 int cq_fill_backlog(CompletionQueue *cq, size_t wanted);
 void cq_flush_queue(CompletionQueue *cq, WorkQueue *queue, uint32_t qp_num);
 void cq_detach_queue(CompletionQueue *cq, WorkQueue *queue);
-int raise_cq_full(CompletionQueue *cq, size_t wanted);
+COLD int raise_cq_full(CompletionQueue *cq, size_t wanted);
 
 /* completion.c */
 
@@ -249,6 +269,8 @@ typedef PyObject *Arguments[PARAMETER_COUNT];
 int arguments_init(void);
 int parse_arguments(const Signature *signature, PyObject *const *args, Py_ssize_t count,
                     PyObject *keywords, Arguments out);
+bool parse_plain_post(const Signature *signature, PyObject *const *args, Py_ssize_t count,
+                      PyObject *keywords, Arguments out);
 int unsigned_argument(Arguments arguments, enum parameter which, int bits, uint64_t *out);
 
 /* request.c: a checked work request, which can be posted any number of times. */
@@ -259,7 +281,14 @@ typedef struct {
     uint32_t qp_num, qkey;
 } Destination;
 
+/* What a slot remembers of its request. */
 typedef struct {
+    uint64_t wr_id;
+    uint32_t length;        /* of a send: most devices report none */
+    uint16_t opcode, state; /* not bytes, stores to which might alias anything */
+} Receipt;
+
+typedef struct Request {
     union {
         struct ibv_send_wr send;
         struct ibv_recv_wr receive;
@@ -272,7 +301,20 @@ typedef struct {
     unsigned flags; /* all but IBV_SEND_SIGNALED, which each post decides */
     uint8_t opcode; /* what its completion will say */
     bool signaled;
+    /* Set when it is linked into a chain. */
+    Receipt receipt;
+    struct Request *next_run;
 } Request;
+
+/* Requests of one opcode, with all that is the same for each post of them worked out. */
+typedef struct {
+    Request *requests;
+    size_t count;
+    Request *runs; /* a list of the last in each run that names the same memory and address */
+    uint64_t max_length;
+    size_t hidden;     /* how many are signaled only because they have a response */
+    size_t unsignaled; /* how many at its end are not signaled */
+} Chain;
 
 /* slots.c */
 
@@ -311,9 +353,11 @@ void queue_discard(WorkQueue *queue);
 int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg);
 int queue_add_recv_cq(WorkQueue *queue, CompletionQueue *cq);
 void queue_remove_recv_cq(WorkQueue *queue, CompletionQueue *cq);
-Resource *first_closed(const Request *requests, size_t count);
-void track_sends(WorkQueue *queue, Request *requests, size_t count);
-void track_receives(WorkQueue *queue, Request *requests, size_t count);
+Chain link_sends(Request *requests, size_t count);
+Chain link_receives(Request *requests, size_t count);
+Resource *first_closed(const Chain *chain);
+void track_sends(WorkQueue *queue, const Chain *chain);
+void track_receives(WorkQueue *queue, const Chain *chain);
 void untrack_sends(WorkQueue *queue, const Request *requests, const struct ibv_send_wr *bad_wr);
 void untrack_receives(const struct ibv_recv_wr *bad_wr);
 size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, size_t count,
@@ -346,9 +390,11 @@ typedef struct {
 } QueuePair;
 
 int reap_hidden(CompletionQueue *cq);
-uint64_t max_request_length(const Request *requests, size_t count);
-int post_sends(QueuePair *qp, Request *requests, size_t count, uint64_t max_length);
-int post_receives(Receiver *receiver, Request *requests, size_t count);
+int post_sends(QueuePair *qp, const Chain *chain);
+int post_receives(Receiver *receiver, const Chain *chain);
+/* For requests that are posted only once. */
+int post_send_requests(QueuePair *qp, Request *requests, size_t count);
+int post_receive_requests(Receiver *receiver, Request *requests, size_t count);
 int receiver_traverse(Receiver *self, visitproc visit, void *arg);
 
 static inline size_t send_room(const QueuePair *qp)

@@ -13,12 +13,10 @@ enum slot_state {
 };
 
 struct Slot {
-    uint64_t wr_id;
+    Receipt receipt;
     WorkQueue *queue;
-    PyObject *memory;
+    PyObject *memory; /* this and `ah` are NULL in a free slot */
     Resource *ah;
-    uint32_t length;        /* of a send: most devices report none */
-    uint16_t opcode, state; /* not bytes, stores to which might alias anything */
 };
 
 static inline Slot *slot_of(uint64_t device_wr_id)
@@ -31,30 +29,29 @@ static inline Slot *nth_send(const WorkQueue *queue, size_t n)
     return &queue->slots[(queue->oldest + n) & (queue->slot_count - 1)];
 }
 
+COLD static void hold_all(PyObject *regions)
+{
+    Py_INCREF(regions);
+    for (Py_ssize_t i = 0; i < Py_SIZE(regions); i++)
+        hold((Resource *)PyTuple_GetItem(regions, i));
+}
+
+COLD static void release_all(PyObject *regions)
+{
+    for (Py_ssize_t i = 0; i < Py_SIZE(regions); i++)
+        release((Resource *)PyTuple_GetItem(regions, i));
+    defer_decref(regions);
+}
+
 static inline void take_holds(Slot *slot, const Request *request)
 {
     PyObject *memory = slot->memory = request->memory;
     if ((slot->ah = request->ah))
         hold(request->ah);
-    if (!memory)
-        return;
-    if (LIKELY(!PyTuple_CheckExact(memory))) {
+    if (memory && LIKELY(!PyTuple_CheckExact(memory)))
         hold((Resource *)memory);
-        return;
-    }
-    Py_INCREF(memory);
-    for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
-        hold((Resource *)PyTuple_GetItem(memory, i));
-}
-
-static inline void slot_fill(Slot *slot, const Request *request, enum slot_state state)
-{
-    slot->wr_id = request->wr_id;
-    slot->length = (uint32_t)request->length;
-    slot->opcode = request->opcode;
-    slot->state = state;
-    slot->memory = NULL;
-    slot->ah = NULL;
+    else if (memory)
+        hold_all(memory);
 }
 
 static inline bool same_resources(const Request *first, const Request *second)
@@ -62,27 +59,32 @@ static inline bool same_resources(const Request *first, const Request *second)
     return first->memory == second->memory && first->ah == second->ah;
 }
 
+static inline bool has_holds(const Slot *slot)
+{
+    return (uintptr_t)slot->memory | (uintptr_t)slot->ah;
+}
+
 static inline void slot_release(Slot *slot)
 {
     PyObject *memory = slot->memory;
-    slot->state = FREE;
-    if (slot->ah)
-        release(slot->ah);
-    if (!memory)
+    Resource *ah = slot->ah;
+    slot->receipt.state = FREE;
+    if (!has_holds(slot))
         return;
-    if (LIKELY(!PyTuple_CheckExact(memory))) {
+    slot->memory = NULL;
+    slot->ah = NULL;
+    if (ah)
+        release(ah);
+    if (memory && LIKELY(!PyTuple_CheckExact(memory)))
         release((Resource *)memory);
-        return;
-    }
-    for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
-        release((Resource *)PyTuple_GetItem(memory, i));
-    defer_decref(memory);
+    else if (memory)
+        release_all(memory);
 }
 
 static inline void retire_send(WorkQueue *queue, Slot *slot)
 {
     queue->send_cq->reserved--;
-    if (slot->state == HIDDEN)
+    if (slot->receipt.state == HIDDEN)
         queue->send_cq->hidden--;
     slot_release(slot);
 }
@@ -99,7 +101,7 @@ static inline void retire_receive(Slot *slot)
 static inline void skip_free_slots(WorkQueue *queue)
 {
     size_t mask = queue->slot_count - 1, oldest = queue->oldest, used = queue->used;
-    for (; used && queue->slots[oldest & mask].state == FREE; used--)
+    for (; used && queue->slots[oldest & mask].receipt.state == FREE; used--)
         oldest++;
     queue->oldest = oldest;
     queue->used = used;
@@ -111,9 +113,14 @@ static inline void skip_free_slots(WorkQueue *queue)
  * because siw completes a send ahead of an earlier read. */
 static inline void complete_send(WorkQueue *queue, Slot *done)
 {
-    for (size_t n = 0; nth_send(queue, n) != done; n++)
-        if (nth_send(queue, n)->state == UNSIGNALED)
-            retire_send(queue, nth_send(queue, n));
+    Slot *slots = queue->slots, *slot;
+    size_t mask = queue->slot_count - 1, retired = 0;
+    for (size_t place = queue->oldest; (slot = &slots[place & mask]) != done; place++)
+        if (slot->receipt.state == UNSIGNALED) {
+            slot_release(slot);
+            retired++;
+        }
+    queue->send_cq->reserved -= retired;
     retire_send(queue, done);
     skip_free_slots(queue);
 }
@@ -151,7 +158,7 @@ bool queue_next_flush(const WorkQueue *queue, size_t *cursor, struct ibv_wc *wc)
 {
     for (; queue->used; ++*cursor) {
         Slot *slot = &queue->slots[*cursor & (queue->slot_count - 1)];
-        if (slot->state != FREE) {
+        if (slot->receipt.state != FREE) {
             *wc = (struct ibv_wc){.wr_id = (uintptr_t)slot, .status = IBV_WC_WR_FLUSH_ERR};
             return true;
         }
@@ -165,9 +172,9 @@ void queue_discard(WorkQueue *queue)
     if (!queue)
         return;
     for (Slot *slot = queue->slots; slot < queue->slots + queue->slot_count; slot++) {
-        if (slot->state != FREE && queue->send_cq)
+        if (slot->receipt.state != FREE && queue->send_cq)
             retire_send(queue, slot);
-        else if (slot->state != FREE)
+        else if (slot->receipt.state != FREE)
             retire_receive(slot);
     }
     queue->used = queue->unsignaled = 0;
@@ -192,7 +199,7 @@ int queue_traverse(const WorkQueue *queue, visitproc visit, void *arg)
 {
     for (size_t i = 0; queue && queue->used && i < queue->slot_count; i++) {
         const Slot *slot = &queue->slots[i];
-        if (slot->state == FREE)
+        if (slot->receipt.state == FREE)
             continue;
         Py_VISIT(slot->ah);
         Py_VISIT(slot->memory);
@@ -239,24 +246,23 @@ void queue_remove_recv_cq(WorkQueue *queue, CompletionQueue *cq)
     }
 }
 
-Resource *first_closed(const Request *requests, size_t count)
+COLD static Resource *first_closed_of(PyObject *regions)
 {
-    for (const Request *request = requests; request < requests + count; request++) {
-        PyObject *memory = request->memory;
-        if (request > requests && same_resources(request, request - 1))
-            continue;
+    for (Py_ssize_t i = 0; i < Py_SIZE(regions); i++)
+        if (!is_open((Resource *)PyTuple_GetItem(regions, i)))
+            return (Resource *)PyTuple_GetItem(regions, i);
+    return NULL;
+}
+
+Resource *first_closed(const Chain *chain)
+{
+    for (const Request *request = chain->runs; request; request = request->next_run) {
+        Resource *memory = (Resource *)request->memory, *closed;
         if (request->ah && !is_open(request->ah))
             return request->ah;
-        if (!memory)
-            continue;
-        if (LIKELY(!PyTuple_CheckExact(memory))) {
-            if (!is_open((Resource *)memory))
-                return (Resource *)memory;
-            continue;
-        }
-        for (Py_ssize_t i = 0; i < Py_SIZE(memory); i++)
-            if (!is_open((Resource *)PyTuple_GetItem(memory, i)))
-                return (Resource *)PyTuple_GetItem(memory, i);
+        if (memory && (closed = PyTuple_CheckExact(request->memory) ? first_closed_of(request->memory)
+                                : is_open(memory) ? NULL : memory))
+            return closed;
     }
     return NULL;
 }
@@ -275,46 +281,98 @@ static inline bool must_signal(const WorkQueue *queue, size_t unsignaled, size_t
     return 2 * unsignaled >= queue->depth || unsignaled > cq_room_left;
 }
 
-/* A chain is of one opcode and so completes in order. Of a run of requests that name the same
- * memory, only the last need hold it. */
-void track_sends(WorkQueue *queue, Request *requests, size_t count)
+static inline Chain find_runs(Request *requests, size_t count)
 {
-    CompletionQueue *cq = queue->send_cq;
-    Request *last = &requests[count - 1];
-    Slot *slots = queue->slots;
-    size_t mask = queue->slot_count - 1, place = queue->oldest + queue->used;
-    size_t unsignaled = queue->unsignaled;
-    queue->used += count;
-    cq->reserved += count;
-    for (Request *request = requests; request <= last; request++) {
-        Slot *slot = &slots[place++ & mask];
-        enum slot_state state = request->signaled ? SIGNALED : UNSIGNALED;
-        if (state == UNSIGNALED &&
-            (has_response(request) ||
-             (request == last && must_signal(queue, unsignaled + 1, cq_room(cq))))) {
-            state = HIDDEN;
-            cq->hidden++;
+    Chain chain = {.requests = requests, .count = count};
+    for (size_t i = count; i--;)
+        if (!chain.runs || !same_resources(&requests[i], chain.runs)) {
+            requests[i].next_run = chain.runs;
+            chain.runs = &requests[i];
         }
-        unsignaled = state == UNSIGNALED ? unsignaled + 1 : 0;
-        slot_fill(slot, request, state);
-        if (request == last || !same_resources(request, request + 1))
-            take_holds(slot, request);
-        request->send.send_flags = request->flags | (state == UNSIGNALED ? 0 : IBV_SEND_SIGNALED);
-        request->send.wr_id = (uintptr_t)slot;
-        request->send.next = &request[1].send;
-    }
-    last->send.next = NULL;
-    queue->unsignaled = unsignaled;
+    return chain;
 }
 
-void track_receives(WorkQueue *queue, Request *requests, size_t count)
+static inline Receipt receipt_for(const Request *request, enum slot_state state)
+{
+    return (Receipt){request->wr_id, (uint32_t)request->length, request->opcode, state};
+}
+
+Chain link_sends(Request *requests, size_t count)
+{
+    Chain chain = find_runs(requests, count);
+    for (size_t i = 0; i < count; i++) {
+        Request *request = &requests[i];
+        enum slot_state state = request->signaled ? SIGNALED : has_response(request) ? HIDDEN : UNSIGNALED;
+        request->receipt = receipt_for(request, state);
+        request->send.send_flags = request->flags | (state == UNSIGNALED ? 0 : IBV_SEND_SIGNALED);
+        request->send.next = i + 1 < count ? &request[1].send : NULL;
+        chain.hidden += state == HIDDEN;
+        chain.unsignaled = state == UNSIGNALED ? chain.unsignaled + 1 : 0;
+        chain.max_length = Py_MAX(chain.max_length, request->length);
+    }
+    return chain;
+}
+
+Chain link_receives(Request *requests, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        Slot *slot = queue->free[queue->used + i];
-        slot_fill(slot, &requests[i], SIGNALED);
-        take_holds(slot, &requests[i]);
-        requests[i].receive.wr_id = (uintptr_t)slot;
+        requests[i].receipt = receipt_for(&requests[i], SIGNALED);
         requests[i].receive.next = i + 1 < count ? &requests[i + 1].receive : NULL;
+    }
+    return find_runs(requests, count);
+}
+
+static inline void fill_send_slots(Slot *slots, Request *requests, size_t count)
+{
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; i++) {
+        slots[i].receipt = requests[i].receipt;
+        requests[i].send.wr_id = (uintptr_t)&slots[i];
+    }
+}
+
+/* Decides for the last request of a chain that ends unsignaled. */
+static inline void signal_if_needed(WorkQueue *queue, const Chain *chain)
+{
+    Request *last = &chain->requests[chain->count - 1];
+    queue->unsignaled = chain->unsignaled + (chain->unsignaled == chain->count ? queue->unsignaled : 0);
+    last->send.send_flags = last->flags;
+    if (must_signal(queue, queue->unsignaled, cq_room(queue->send_cq))) {
+        last->send.send_flags |= IBV_SEND_SIGNALED;
+        slot_of(last->send.wr_id)->receipt.state = HIDDEN;
+        queue->send_cq->hidden++;
+        queue->unsignaled = 0;
+    }
+}
+
+/* A chain is of one opcode and so completes in order. Of a run of requests that name the same
+ * memory, only the last need hold it. */
+void track_sends(WorkQueue *queue, const Chain *chain)
+{
+    size_t first = (queue->oldest + queue->used) & (queue->slot_count - 1);
+    size_t before_wrap = chain->count == 1 ? 1 : Py_MIN(chain->count, queue->slot_count - first);
+    fill_send_slots(queue->slots + first, chain->requests, before_wrap);
+    fill_send_slots(queue->slots, chain->requests + before_wrap, chain->count - before_wrap);
+    for (const Request *request = chain->runs; request; request = request->next_run)
+        take_holds(slot_of(request->send.wr_id), request);
+    queue->used += chain->count;
+    queue->send_cq->reserved += chain->count;
+    queue->send_cq->hidden += chain->hidden;
+    if (chain->unsignaled)
+        signal_if_needed(queue, chain);
+    else
+        queue->unsignaled = 0;
+}
+
+void track_receives(WorkQueue *queue, const Chain *chain)
+{
+    Slot **slots = queue->free + queue->used;
+    Request *requests = chain->requests;
+    size_t count = chain->count;
+    for (size_t i = 0; i < count; i++) {
+        slots[i]->receipt = requests[i].receipt;
+        requests[i].receive.wr_id = (uintptr_t)slots[i];
+        take_holds(slots[i], &requests[i]);
     }
     queue->used += count;
     for (size_t i = 0; i < queue->recv_cq_count; i++)
@@ -326,7 +384,7 @@ void untrack_sends(WorkQueue *queue, const Request *requests, const struct ibv_s
     const Request *first_bad = (const Request *)bad_wr;
     if (bad_wr && first_bad > requests && same_resources(first_bad, first_bad - 1)) {
         Slot *last_posted = slot_of(first_bad[-1].send.wr_id); /* a refused one held its memory */
-        if (last_posted->state != FREE)
+        if (last_posted->receipt.state != FREE)
             take_holds(last_posted, first_bad);
     }
     for (; bad_wr; bad_wr = bad_wr->next) {
@@ -335,7 +393,7 @@ void untrack_sends(WorkQueue *queue, const Request *requests, const struct ibv_s
     }
     queue->unsignaled = 0;
     while (queue->unsignaled < queue->used &&
-           nth_send(queue, queue->used - queue->unsignaled - 1)->state == UNSIGNALED)
+           nth_send(queue, queue->used - queue->unsignaled - 1)->receipt.state == UNSIGNALED)
         queue->unsignaled++;
 }
 
@@ -348,19 +406,19 @@ void untrack_receives(const struct ibv_recv_wr *bad_wr)
 /* After a failure only wr_id, status, qp_num and vendor_err mean anything. */
 static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct ring_completion *out)
 {
-    bool receive = slot->opcode == IBV_WC_RECV;
+    bool receive = slot->receipt.opcode == IBV_WC_RECV;
     *out = (struct ring_completion){
-        .wr_id = slot->wr_id,
+        .wr_id = slot->receipt.wr_id,
         .qp_num = wc->qp_num,
         .status = (uint8_t)wc->status,
-        .opcode = slot->opcode,
+        .opcode = slot->receipt.opcode,
         .flags = receive ? RING_WC_RECEIVE : 0,
     };
     if (!LIKELY(wc->status == IBV_WC_SUCCESS)) {
         out->vendor_err = wc->vendor_err;
         return;
     }
-    out->byte_len = receive ? wc->byte_len : slot->length;
+    out->byte_len = receive ? wc->byte_len : slot->receipt.length;
     if (!receive)
         return;
     if (wc->opcode == IBV_WC_RECV_RDMA_WITH_IMM)
@@ -384,21 +442,22 @@ static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct r
     }
 }
 
-/* Fast path for most of a batch: successful sends, oldest first, that hold nothing themselves. */
-static inline size_t retire_plain_sends(WorkQueue *queue, const struct ibv_wc *wcs, size_t count,
-                                        struct ring_completion *out)
+/* The usual case: successful signaled sends, oldest first. It stops where the slots wrap round. */
+static inline size_t retire_oldest_sends(WorkQueue *queue, const struct ibv_wc *wcs, size_t count,
+                                         struct ring_completion *out)
 {
-    size_t mask = queue->slot_count - 1, oldest = queue->oldest, n = 0;
-    for (Slot *slots = queue->slots; n < count; n++) {
-        Slot *slot = &slots[(oldest + n) & mask];
-        if (slot != slot_of(wcs[n].wr_id) || wcs[n].status != IBV_WC_SUCCESS ||
-            slot->state != SIGNALED || slot->memory || slot->ah)
+    size_t first = queue->oldest & (queue->slot_count - 1), n = 0;
+    Slot *slots = queue->slots + first;
+    for (count = Py_MIN(count, queue->slot_count - first); n < count; n++) {
+        Slot *slot = &slots[n];
+        if (!LIKELY(slot == slot_of(wcs[n].wr_id) && wcs[n].status == IBV_WC_SUCCESS &&
+                    slot->receipt.state == SIGNALED))
             break;
-        out[n] = (struct ring_completion){.wr_id = slot->wr_id,
-                                          .byte_len = slot->length,
+        out[n] = (struct ring_completion){.wr_id = slot->receipt.wr_id,
+                                          .byte_len = slot->receipt.length,
                                           .qp_num = wcs[n].qp_num,
-                                          .opcode = slot->opcode};
-        slot->state = FREE;
+                                          .opcode = slot->receipt.opcode};
+        slot_release(slot);
     }
     queue->oldest += n;
     queue->used -= n;
@@ -408,7 +467,7 @@ static inline size_t retire_plain_sends(WorkQueue *queue, const struct ibv_wc *w
 }
 
 /* Reports the first failure, and any later one that is more than a flush. */
-static void note_failure(Receiver *qp, uint16_t opcode, enum ibv_wc_status status)
+COLD static void note_failure(Receiver *qp, uint16_t opcode, enum ibv_wc_status status)
 {
     Resource *resource = &qp->base;
     bool is_news = status != IBV_WC_WR_FLUSH_ERR || (!qp->failed && !resource->failure.status);
@@ -426,13 +485,13 @@ size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, 
                           struct ring_completion *out, WorkQueue **queues)
 {
     Slot *first = slot_of(wcs->wr_id);
-    bool plain = count > 1 && !timestamps && !queues && first && first->queue->send_cq;
-    size_t seen = plain ? retire_plain_sends(first->queue, wcs, count, out) : 0;
+    bool plain = !timestamps && !queues && first && first->queue->send_cq;
+    size_t seen = plain ? retire_oldest_sends(first->queue, wcs, count, out) : 0;
     for (size_t i = seen; i < count; i++) {
         Slot *slot = slot_of(wcs[i].wr_id);
-        if (!LIKELY(slot && slot->state != FREE))
+        if (!LIKELY(slot && slot->receipt.state != FREE))
             continue; /* a flush of an unsignaled send that a later completion overtook */
-        if (LIKELY(slot->state == SIGNALED || wcs[i].status != IBV_WC_SUCCESS)) {
+        if (LIKELY(slot->receipt.state == SIGNALED || wcs[i].status != IBV_WC_SUCCESS)) {
             translate(&wcs[i], slot, &out[seen]);
             if (timestamps && wcs[i].status == IBV_WC_SUCCESS) {
                 out[seen].timestamp = timestamps[i];
@@ -443,7 +502,7 @@ size_t retire_completions(const struct ibv_wc *wcs, const uint64_t *timestamps, 
             seen++;
         }
         if (!LIKELY(wcs[i].status == IBV_WC_SUCCESS) && slot->queue->qp)
-            note_failure(slot->queue->qp, slot->opcode, wcs[i].status);
+            note_failure(slot->queue->qp, slot->receipt.opcode, wcs[i].status);
         if (slot->queue->send_cq)
             complete_send(slot->queue, slot);
         else

@@ -27,6 +27,10 @@ class Row:
     target: str | None = None
     holds: bool | None = None
 
+    @property
+    def range(self) -> str:
+        return f"{min(self.ratios):.3g} to {max(self.ratios):.3g}" if len(self.ratios) > 1 else ""
+
 
 def paired(
     measure: str,
@@ -92,7 +96,7 @@ def show(rows: Iterable[Row], *, as_json: bool) -> None:
                 row.against or "",
                 "" if row.baseline is None else number(row.baseline),
                 "" if row.ratio is None else f"{row.ratio:.3g}",
-                f"{min(row.ratios):.3g} to {max(row.ratios):.3g}" if len(row.ratios) > 1 else "",
+                row.range,
                 row.target or "",
                 {True: "holds", False: "MISSED", None: ""}[row.holds],
             )

@@ -1,6 +1,7 @@
 """`make bench`: ibpy beside its peers, from one run. It exits with 1 if a target is missed.
 
 make bench ARGS='binding soft'
+make bench ARGS=--write
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import binding
+import page
 import pytest_plugin
 import scaling
 from rows import Row, show
@@ -52,14 +54,17 @@ def main() -> int:
     )
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--write", action="store_true", help=f"put the figures in {page.PAGE.name}")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():
         parser.error(f"no section {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
     rows: list[Row] = []
     for section in options.sections or SECTIONS:
         print(f"measuring {section}...", file=sys.stderr)
-        for measure in SECTIONS[section]:
-            rows += (replace(row, measure=f"{section}: {row.measure}") for row in measure())
+        measured = [row for measure in SECTIONS[section] for row in measure()]
+        if options.write:
+            page.write(section, measured)
+        rows += (replace(row, measure=f"{section}: {row.measure}") for row in measured)
     show(rows, as_json=options.json)
     return any(row.holds is False for row in rows)
 
