@@ -20,6 +20,7 @@ from ibpy._runtime.outcome import Outcome
 from ibpy._runtime.poller import NO_SOURCE, Source, is_readable, poller_for
 from ibpy._runtime.pool import Workers, workers
 from ibpy._runtime.process import PerProcess, at_exit, on_fork, weak_method
+from ibpy._runtime.spinning import Spinner
 from ibpy._runtime.threads import start_detached, start_thread
 from ibpy._runtime.wait_queue import WaitQueue
 
@@ -30,6 +31,7 @@ __all__ = [
     "Outcome",
     "PerProcess",
     "Source",
+    "Spinner",
     "WaitQueue",
     "Workers",
     "at_exit",

@@ -6,8 +6,7 @@ However a wait ends, the call is over before its caller goes on, and so its buff
 from __future__ import annotations
 
 import math
-import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -17,9 +16,6 @@ from ibpy._runtime import WaitQueue, checkpoint
 
 if TYPE_CHECKING:
     from ibpy.transfer._session import Session
-
-_SPIN = 0.0002
-"""Seconds for which a call polls before it sleeps, so long as the peer's answers come that soon."""
 
 
 class Call:
@@ -65,6 +61,13 @@ class Call:
         if not self.over:
             self.session.apply(self.advance, True, arm)
         return self.over or None
+
+    def poll_for(self, seconds: float) -> bool | None:
+        try:  # noqa: SIM105
+            self.session.cq._spin(seconds)
+        except ClosedError:
+            pass
+        return self.attempt(False)
 
     def outcome(self) -> Any:
         if self.succeeded:
@@ -116,40 +119,13 @@ async def run_async(call: Call, deadline: float) -> Any:
 
 
 def _wait(call: Call, deadline: float) -> None:
-    session, started = call.session, monotonic()
-    if session.worth_spinning and session.spinner is None and started < deadline:
-        try:
-            session.spinner = call
-            while not call.over and monotonic() < started + _SPIN:
-                session.cq._spin()
-                session.apply(call.advance, True)
-        except ClosedError:
-            pass
-        finally:
-            session.spinner = None
-    if not call.over:
+    if not call.session.spinner.spin(call.poll_for, deadline):
         waiters_of(call).wait(call.attempt, deadline)
-        session.worth_spinning = monotonic() - started < 3 * _SPIN
 
 
 async def _wait_async(call: Call, deadline: float) -> None:
-    """While it polls, the loop runs between one poll and the next."""
-    session, started = call.session, monotonic()
-    if session.worth_spinning and session.spinner is None and started < deadline:
-        try:
-            session.spinner = call
-            while not call.attempt(False) and monotonic() < started + _SPIN:
-                await _next_turn()
-        finally:
-            session.spinner = None
-    if not call.over:
+    if not await call.session.spinner.spin_async(partial(call.attempt, False), deadline):
         await waiters_of(call).wait_async(call.attempt, deadline)
-        session.worth_spinning = monotonic() - started < 3 * _SPIN
-
-
-@types.coroutine
-def _next_turn() -> Generator[None, None, None]:
-    yield
 
 
 def waiters_of(call: Call) -> WaitQueue:

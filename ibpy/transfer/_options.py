@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     peer_timeout: float | None
     """Seconds of silence after which the peer counts as gone, or None. By default 10."""
     max_send_wr: int
-    """The depth of the send queue, by default 256. It limits no call."""
+    """The depth of the send queue, by default 1024. It limits no call."""
     provider: Literal["auto", "rdmacm", "socket"]
     device: Device | str | None
     secret: bytes | str | None
@@ -63,7 +63,7 @@ def split(options: Options) -> tuple[Limits, dict[str, Any]]:
             f"max_unread must be at least {format_size(MIN_WINDOW)}, not "
             f"{format_size(limits.max_unread)}"
         )
-    rest["max_send_wr"] = in_range("max_send_wr", rest.get("max_send_wr", 256), 2, 2**31 - 1)
+    rest["max_send_wr"] = in_range("max_send_wr", rest.get("max_send_wr", 1024), 2, 2**31 - 1)
     return limits, rest | {"max_recv_wr": SLOTS, "private_data": greeting()}
 
 

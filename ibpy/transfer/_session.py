@@ -17,7 +17,7 @@ from time import monotonic
 from typing import TypeVar
 
 from ibpy._errors import ClosedError, Error
-from ibpy._runtime import Source, WaitQueue, on_fork, run_in_background, workers
+from ibpy._runtime import Source, Spinner, WaitQueue, on_fork, run_in_background, workers
 from ibpy.cm import Connection
 from ibpy.transfer import _frames as frames
 from ibpy.transfer._calls import Call
@@ -66,8 +66,7 @@ class Session:
         self.ending: str | None = None
         self.sleepers: set[Call] = set()
         self.on_released: Callable[[Session], object] | None = None
-        self.spinner: Call | None = None
-        self.worth_spinning = True
+        self.spinner = Spinner()
 
         self._lock = threading.RLock()
         self._busy = self._polled = self._inherited = False
@@ -154,6 +153,7 @@ class Session:
     def _poll(self) -> None:
         queues, receive = self.queues, self.protocol.receive
         for done in self.cq.poll(self.cq.size):
+            now = self.spinner.last_traffic = monotonic()
             if not done.ok:
                 self._failed(done)
             elif not done.is_recv:
@@ -161,7 +161,7 @@ class Session:
             else:
                 slot = done.wr_id
                 packet = queues.slots_view[slot : slot + done.byte_len]
-                frame = receive(packet, queues.ring_view, monotonic())
+                frame = receive(packet, queues.ring_view, now)
                 if self.ending is None:
                     queues.post_slot(slot)
                 if type(frame) is bytes:

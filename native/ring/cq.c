@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { CHUNK = 64, DEFAULT_POLL = 64, SPIN_NANOSECONDS = 200000 };
+enum { CHUNK = 64, DEFAULT_POLL = 64 };
 
 typedef struct {
     struct ibv_wc wcs[CHUNK];
@@ -202,7 +202,7 @@ static PyObject *take_list(CompletionQueue *self, size_t max)
 }
 
 HOT static PyObject *cq_poll(CompletionQueue *self, PyObject *const *args, Py_ssize_t count,
-                         PyObject *keywords)
+                             PyObject *keywords)
 {
     static const Signature signature = {"poll", 0, 1, {ARG_N}};
     Arguments arguments;
@@ -259,11 +259,12 @@ static int64_t nanoseconds(void)
 }
 
 /* Polls without the GIL until something arrives, for at most SPIN_NANOSECONDS. */
-static PyObject *cq_spin(CompletionQueue *self, PyObject *Py_UNUSED(unused))
+static PyObject *cq_spin(CompletionQueue *self, PyObject *argument)
 {
     Chunk chunk;
     int count = 0;
-    if (require_open(&self->base))
+    double seconds = PyFloat_AsDouble(argument);
+    if (PyErr_Occurred() || require_open(&self->base))
         return NULL;
     if (self->lock.users) { /* other threads wait for the lock: do not starve them */
         Py_BEGIN_ALLOW_THREADS
@@ -274,7 +275,7 @@ static PyObject *cq_spin(CompletionQueue *self, PyObject *Py_UNUSED(unused))
     hold(&self->base);
     bool locked = lazy_lock(&self->lock, true);
     Py_BEGIN_ALLOW_THREADS
-    int64_t end = nanoseconds() + SPIN_NANOSECONDS;
+    int64_t end = nanoseconds() + (int64_t)(seconds * 1e9);
     do {
         count = poll_device(self, &chunk, CHUNK);
     } while (!count && nanoseconds() < end);
@@ -368,7 +369,7 @@ static PyMethodDef cq_methods[] = {
      "Asks for one event on the channel when the next completion arrives.\n\n"
      "Completions that are already there raise none, so poll again after arming."},
     {"_take_all", METHOD(cq_take_all), METH_VARARGS, NULL},
-    {"_spin", METHOD(cq_spin), METH_NOARGS, NULL},
+    {"_spin", METHOD(cq_spin), METH_O, NULL},
     {"_describe", METHOD(cq_describe), METH_VARARGS, NULL},
     {"_set_size", METHOD(cq_set_size), METH_VARARGS, NULL},
     {0},

@@ -131,7 +131,7 @@ static void *run(void *argument)
             links_poll(node);
         run_timers(node);
         links_run(node);
-        if (!polls && !node->armed_cqs)
+        if (!polls || node->armed_cqs)
             spin_for_next_burst(node);
 
         enum engine_state state = polls && !node->armed_cqs ? ENGINE_STANDBY : ENGINE_SLEEPING;

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ibpy._errors import InvalidArgument, NotSupported, Timeout, VerbsError
-from ibpy._runtime import WaitQueue, checkpoint, deadline_after
+from ibpy._runtime import Spinner, WaitQueue, checkpoint, deadline_after
 from ibpy._text import in_range
 from ibpy.verbs import _ring
 from ibpy.verbs._enums import Feature
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ibpy.verbs._devices.device import Device
 
 _ENTRY_SIZE = 64
+_SPIN_WITHOUT_GIL = 0.0002  # seconds
 _SPINS_PER_EVENT_CHECK = 64
 _POLL_INTERVAL = 0.0005  # of a wait on a device that has no completion events
 _numbers = itertools.count(1)
@@ -61,6 +62,7 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         self._owns_channel = channel is None
         self._timestamps = timestamps
         self._waiters = WaitQueue(*self.channel._waiters.sources)
+        self._spinner = Spinner()
         self._resizing = threading.Lock()
         try:
             with self._creating(device, self.channel):
@@ -100,10 +102,14 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
         await checkpoint()
         taken = self._take_now(n, check)
         if taken is None:
+            taken = await self._spinner.spin_async(partial(self._take_all, n, check), deadline)
+        if taken is None:
             for until in self._sleeps(deadline):
                 taken = await self._waiters.wait_async(partial(self._attempt, n, check), until)
                 if taken is not None:
                     break
+        if taken:
+            self._spinner.last_traffic = time.monotonic()
         return self._outcome(taken, n, timeout, check)
 
     def resize(self, size: int) -> None:
@@ -174,7 +180,7 @@ class CompletionQueue(Resource, _ring.CompletionQueue):
 
     def _spin_until(self, n: int, check: bool, deadline: float) -> list[Completion] | None:
         for spins in itertools.count(1):
-            self._spin()
+            self._spin(_SPIN_WITHOUT_GIL)
             if (taken := self._take_all(n, check)) is not None or time.monotonic() >= deadline:
                 break
             if spins % _SPINS_PER_EVENT_CHECK == 0:
