@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 WARNINGS = ["-Wall", "-Wextra"] + (["-Werror"] if os.environ.get("IBPY_WERROR") else [])
 FLAGS = ["-std=gnu11", "-O3", "-flto", "-fvisibility=hidden", *WARNINGS]
 MODULES = {"ring": "ibpy.verbs._ring", "packet": "ibpy.ipoib._packet", "load": "ibpy.bench._load"}
-SOFT_DEVICE = "libibpy-soft"
+SOFT_DEVICE, GIL_TIMER = "libibpy-soft", "libibpy-gil"
 
 
 def files(pattern: str) -> list[str]:
@@ -50,10 +50,20 @@ def soft_device() -> Extension:
     )
 
 
+def gil_timer() -> Extension:
+    """A plain shared library that the benchmark preloads."""
+    return Extension(
+        f"ibpy.bench.{GIL_TIMER}",
+        sources=files("gil/*.c"),
+        libraries=["dl"],
+        extra_compile_args=FLAGS,
+    )
+
+
 class BuildExtensions(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        """The embedded device is no Python module, so its name has no ABI tag."""
-        if fullname.endswith(SOFT_DEVICE):
+        """A plain library is no Python module, so its name has no ABI tag."""
+        if fullname.endswith((SOFT_DEVICE, GIL_TIMER)):
             return f"{Path(*fullname.split('.'))}.so"
         return str(super().get_ext_filename(fullname))  # type: ignore[no-untyped-call]
 
@@ -62,6 +72,7 @@ setup(
     ext_modules=[
         *(python_extension(*item) for item in MODULES.items()),
         soft_device(),
+        gil_timer(),
     ],
     cmdclass={"build_ext": BuildExtensions},
     cffi_modules=["native/shim/build.py:ffi"],

@@ -5,9 +5,9 @@ Make a `Plan`, `run` it, and read the `document` of the `Run` that comes back.
 
 from ibpy.bench._errors import BenchError
 from ibpy.bench._plan import WORKLOADS, Plan, Settings
+from ibpy.bench._results.between_runs import compare
 from ibpy.bench._results.run import Run
 from ibpy.bench._results.store import document, load, save
-from ibpy.bench._results.summary import compare
 from ibpy.bench._running.session import run
 
 __all__ = [

@@ -107,9 +107,7 @@ def _linked_to_linux(device: str, layout: str) -> Iterator[tuple[Node, End]]:
 
 def compare_briefly(devices: Sequence[str], progress: Progress | None = None) -> Document:
     """Shared against split CQs, in about ten seconds."""
-    plan = plan_for_this_machine(
-        strategies=("tasklet", "napi"), senders=("batched",), repeats=3, seconds=0.2
-    )
+    plan = plan_for_this_machine(strategies=("tasklet", "napi"), senders=("batched",), repeats=3)
     return document(run(plan, devices=devices, progress=progress))
 
 

@@ -26,9 +26,15 @@ def ping(
     Returns how many packets it sent. One that has no echo after `timeout_ms` is given up.
     """
 
+def probe(fd: int, stream: int, size: int, due: array[int], end: int, echoed: array[int], /) -> int:
+    """Sends a packet at each time in `due`, answered or not, and notes when each echo came.
+
+    Times are nanoseconds from the call. It waits until `end` at most, and returns how many came.
+    """
+
 def post(
     qp: QueuePair,
-    to: Destination,
+    to: Destination | None,
     slots: _Slots,
     position: int,
     stream: int,
@@ -41,6 +47,15 @@ def post(
     """Posts up to `count` packets from the slots after `position`, and returns how many."""
 
 def receive(
-    done: Completions, qp: QueuePair, slots: _Slots, stats: array[int], /
-) -> list[tuple[int, int]]:
-    """Checks and reposts the receives. Returns (stream, sequence) for other streams' packets."""
+    done: Completions, qp: QueuePair, slots: _Slots, grh: int, stats: array[int], /
+) -> tuple[int, list[tuple[int, int]]]:
+    """Checks and reposts the receives.
+
+    Returns how many there were, and (stream, sequence) for other streams' packets.
+    """
+
+def start_profile(context: int, /) -> None:
+    """Times the hot verbs of the `struct ibv_context` at this address."""
+
+def stop_profile(context: int, /) -> tuple[float, float]:
+    """Returns the CPU seconds that they took, and those that timing them took."""

@@ -2,16 +2,15 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import click
 
 from ibpy._text import printable
 from ibpy.bench import Run
-from ibpy.bench._internal import Cell, Report, check_destinations, tables
+from ibpy.bench._internal import Cell, Destinations, Report, tables
 from ibpy.cli._output import print_json, print_table
 
 LOG_EVERY = 10  # seconds between lines of progress where there is no terminal
@@ -31,12 +30,14 @@ class Progress:
         total = run.plan.repeats * len(run.plan.cells() + run.plan.twins())
         self._first = since, then = self._first or (now, done)
         line = f"trial {done} of {total}"
-        if then < done < total:
+        if budget := run.plan.time_budget:
+            line = f"trial {done}, {run.spent:.0f} of {budget:g} s"
+        elif then < done < total:
             line += f", about {(now - since) / (done - then) * (total - done):.0f} s left"
         line += f": {printable(str(cell))}"
         if self._at_terminal:
             click.echo(f"\r{line[:79]}\x1b[K", err=True, nl=False)
-        elif self._logging and (now >= self._next_line or done == total):
+        elif self._logging and (now >= self._next_line or (done == total and not budget)):
             self._next_line = now + LOG_EVERY
             click.echo(line, err=True)
 
@@ -51,16 +52,12 @@ class Progress:
 @dataclass(frozen=True)
 class Outputs:
     as_json: bool
-    report: Path | None
-    csv: Path | None
-
-    def check(self, results: Sequence[Path]) -> None:
-        check_destinations(results, html=self.report, csv=self.csv)
+    files: Destinations
 
     def show(self, runs: Mapping[str, Run]) -> None:
         report = Report(runs)
         try:
-            report.write(html=self.report, csv=self.csv)
+            report.write(self.files)
         finally:  # a full disk must not cost the results too
             if self.as_json:
                 print_json(report.as_json())
@@ -70,6 +67,8 @@ class Outputs:
 
 def _print_tables(report: Report) -> None:
     for name, run in report.documents.items():
+        for reason in run["untrusted_because"]:
+            click.echo(f"UNTRUSTED: {printable(reason)}")
         click.echo(printable(f"{name}: " * bool(report.comparisons) + tables.heading(run)) + "\n")
         for table in tables.all_tables(run):
             show_table(table)

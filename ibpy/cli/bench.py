@@ -15,24 +15,37 @@ import click
 
 from ibpy import bench, lab
 from ibpy._text import printable
-from ibpy._values import normalize_name, parse_rate
+from ibpy._values import parse_rate
 from ibpy.bench import WORKLOADS, Plan, Run, Settings
-from ibpy.bench._internal import Address, Launch, choose_plan, parse_cpus, result_file
+from ibpy.bench._internal import (
+    SHORT_TRIALS,
+    TIME_FOR_MATRIX,
+    TIME_TO_COMPARE,
+    Address,
+    Destinations,
+    Launch,
+    choose_plan,
+    parse_combination,
+    parse_cpus,
+    parse_strategy,
+    result_file,
+)
 from ibpy.cli._bench_output import Outputs, Progress
 from ibpy.cli._output import json_option
-from ibpy.cli._types import DURATION, INTEGER, SIZE
+from ibpy.cli._types import DURATION, INTEGER, SHARE, SIZE
 from ibpy.completion import LAYOUTS, SENDERS, STRATEGIES
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _PLAN_OPTIONS = {field.name for field in (*fields(Plan), *fields(Settings))}
 _LAUNCH_OPTIONS = "serve", "peer", "devices", "cpus", "timeout"
+_DESTINATIONS = [field.name for field in fields(Destinations)]
 
 
 def _axis(flag: str, names: Sequence[str], help: str) -> Callable[[Any], Any]:
     return click.option(f"--{flag}", f"{flag}s", multiple=True, type=click.Choice(names), help=help)
 
 
-def _parsed(parse: Callable[[str], object]) -> Callable[[object, object, Any], object]:
+def _parsed(parse: Callable[[Any], object]) -> Callable[[object, object, Any], object]:
     def callback(context: object, parameter: object, value: Any) -> object:
         if isinstance(value, tuple):
             return tuple(map(parse, value))
@@ -41,10 +54,22 @@ def _parsed(parse: Callable[[str], object]) -> Callable[[object, object, Any], o
     return callback
 
 
+def _default(setting: str) -> str:
+    return f"Default: {SHORT_TRIALS[setting]}."
+
+
 def _output_options(function: Any) -> Any:
+    folder = click.Path(file_okay=False, path_type=Path)
     page = click.option("--report", type=_FILE, help="Write one HTML page with plots.")
-    table = click.option("--csv", type=_FILE, help="Write a row for each cell.")
-    return page(table(json_option(function)))
+    figures = click.option("--figures", type=folder, help="Write each plot as an SVG file there.")
+    cells = click.option("--csv", type=_FILE, help="Write a row for each cell.")
+    trials = click.option("--trials-csv", type=_FILE, help="Write a row for each trial.")
+    return page(figures(cells(trials(json_option(function)))))
+
+
+def _outputs(options: dict[str, Any]) -> Outputs:
+    files = Destinations(**{name: options[name] for name in _DESTINATIONS})
+    return Outputs(options["as_json"], files)
 
 
 @click.group(epilog="Example: ibpy bench cq --on soft --report cq.html")
@@ -54,32 +79,51 @@ def command() -> None:
 
 @command.command(epilog="Example: ibpy bench cq --on soft --output cq.json --report cq.html")
 @click.option("--on", type=click.Choice(lab.FABRICS), help="Start this lab and run in it.")
+@click.option(
+    "--compare",
+    nargs=2,
+    multiple=True,
+    callback=_parsed(lambda pair: tuple(map(parse_combination, pair))),
+    metavar="A B",
+    help="Measure only these two, each as LAYOUT/STRATEGY/SENDER. Repeatable.",
+)
 @_axis("workload", list(WORKLOADS), "Repeatable. Default: udp.")
 @_axis("layout", list(LAYOUTS), "Repeatable. Default: all.")
 @click.option(
     "--strategy",
     "strategies",
     multiple=True,
-    callback=_parsed(lambda name: name if ":" in name else normalize_name(name)),
+    callback=_parsed(parse_strategy),
     metavar=f"[{'|'.join(STRATEGIES)}]",
     help="Repeatable. Default: all. MODULE:CLASS names one of your own.",
 )
 @_axis("sender", list(SENDERS), "Repeatable. Default: both.")
-@click.option("--seconds", type=DURATION, help=f"Of load in a repeat. Default: {Settings.seconds}.")
-@click.option("--repeats", type=INTEGER, help=f"Default: {Plan.repeats}.")
-@click.option("--pings", type=INTEGER, help=f"Timed in each repeat. Default: {Settings.pings}.")
-@click.option("--warmup", type=DURATION, help=f"Of load before. Default: {Settings.warmup}.")
+@click.option(
+    "--time-budget",
+    type=DURATION,
+    help=f"Sample open questions for this long. Default: {TIME_FOR_MATRIX} s for each load, or "
+    f"{TIME_TO_COMPARE} s with --compare.",
+)
+@click.option("--repeats", type=INTEGER, help="For every cell. Without --time-budget, no more.")
+@click.option("--margin", type=SHARE, help='Of "no difference". Default: 10%; 25% for latency.')
+@click.option("--seconds", type=DURATION, help=f"Of load in a repeat. {_default('seconds')}")
+@click.option("--pings", type=INTEGER, help=f"Timed in each repeat. {_default('pings')}")
+@click.option("--warmup", type=DURATION, help=f"Of load before. {_default('warmup')}")
 @click.option(
     "--size",
+    "sizes",
     type=SIZE,
-    help=f"Of a datagram's payload. Default: {Settings.size}, if the MTU allows.",
+    multiple=True,
+    help=f"Of a datagram's payload. Repeat it to sweep. Default: {Settings.size}, or what fits.",
 )
 @click.option(
     "--rate",
-    "rate_mbps",
+    "rates_mbps",
+    multiple=True,
     callback=_parsed(lambda text: parse_rate(text) / 1e6),
     metavar="BITS",
-    help="Offered load each way, such as 500M or 10G. Default: unlimited.",
+    help="Offered load each way, such as 500M or 10G; 0 is unlimited. Repeat it to sweep. "
+    "Default: a load below saturation.",
 )
 @click.option("--streams", type=INTEGER, help="Sockets, each with its own generator thread.")
 @click.option("--budget", type=INTEGER, help=f"Completions in a poll. Default: {Settings.budget}.")
@@ -114,13 +158,13 @@ def command() -> None:
 )
 @click.option("--timeout", type=DURATION, help="Seconds to wait for a silent node. Default: 30.")
 @click.option("--output", type=_FILE, help="Keep the result in this JSON file as it grows.")
-@click.option("--resume", is_flag=True, help="Finish the run that is in the --output file.")
+@click.option("--resume", is_flag=True, help="Finish or extend the run in the --output file.")
 @_output_options
 @click.option("--measure-only", is_flag=True, hidden=True)
 def cq(on: str | None, **options: Any) -> None:
     """Measure shared and split CQs under each way of handling them.
 
-    The default run takes about two minutes; under emulation its trials are fewer and shorter.
+    The default run takes three minutes, and --compare at most one.
     Under srun or mpirun the ranks pair up, and rank 0 reports for all.
     """
     choices = {k: v for k, v in options.items() if k in _PLAN_OPTIONS and v not in (None, ())}
@@ -129,7 +173,7 @@ def cq(on: str | None, **options: Any) -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
-    if options["serve"] and (choices or any(options[name] for name in ("output", "report", "csv"))):
+    if options["serve"] and (choices or any(options[name] for name in ("output", *_DESTINATIONS))):
         _say("the client chooses what to measure, and gets the results; ignoring those options")
     if not launch.coordinates:
         launch.serve(_say)
@@ -139,11 +183,11 @@ def cq(on: str | None, **options: Any) -> None:
     plan = choose_plan(
         choices, output, resume=options["resume"], claims_only=options["claims_only"]
     )
-    outputs = Outputs(options["as_json"], options["report"], options["csv"])
-    outputs.check([output] if output else [])
+    outputs = _outputs(options)
+    outputs.files.check([output] if output else [])
     inner = options["measure_only"]  # the command outside the lab does all the talking
     with (
-        nullcontext(output) if inner else result_file(output, _say) as path,
+        nullcontext(output) if inner else result_file(output, plan, _say) as path,
         Progress() as progress,
     ):
         run = launch.measure(plan, path, progress, partial(_command_in_lab, options))
@@ -154,10 +198,10 @@ def cq(on: str | None, **options: Any) -> None:
 @command.command(epilog="Example: ibpy bench report before.json after.json --report both.html")
 @click.argument("files", nargs=-1, required=True, type=_FILE, metavar="FILE.json...")
 @_output_options
-def report(files: Sequence[Path], as_json: bool, report: Path | None, csv: Path | None) -> None:
+def report(files: Sequence[Path], **options: Any) -> None:
     """Show saved runs again, and compare each with the first."""
-    outputs = Outputs(as_json, report, csv)
-    outputs.check(files)
+    outputs = _outputs(options)
+    outputs.files.check(files)
     runs: dict[str, Run] = {}
     for number, path in enumerate(files, 1):
         runs[f"{path} ({number})" if str(path) in runs else str(path)] = bench.load(path)
@@ -170,14 +214,15 @@ def _say(text: str) -> None:
 
 def _command_in_lab(options: dict[str, Any], output: Path) -> list[str]:
     """This command again, to measure only: drawing would be slow under emulation."""
-    rate = options["rate_mbps"]
-    given = options | {"report": None, "csv": None, "output": output, "measure_only": True}
+    given = options | dict.fromkeys(_DESTINATIONS) | {"output": output, "measure_only": True}
     given["cpus"] = tuple(",".join(map(str, sorted(cpus))) for cpus in options["cpus"])
-    given["rate_mbps"] = rate and f"{rate:f}M"
+    given["rates_mbps"] = tuple(f"{rate:f}M" for rate in options["rates_mbps"])
     words = [sys.executable, "-P", "-m", "ibpy", "bench", "cq"]
     for option in cq.params:
         value, flag = given.get(option.name or ""), option.opts[0]
         for item in value if isinstance(value, tuple) else (value,):
-            if item is not None and item is not False:
+            if isinstance(item, tuple):
+                words += flag, *item
+            elif item is not None and item is not False:
                 words.append(flag if item is True else f"{flag}={item}")
     return words

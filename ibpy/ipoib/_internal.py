@@ -1,7 +1,7 @@
 """What other packages of ibpy may use of `ipoib`, beyond its public names."""
 
 from ibpy.ipoib._host.namespace import gain_tun_privilege
-from ibpy.ipoib._pair import Node, await_reachable, linked_pair, node
+from ibpy.ipoib._pair import Node, await_reachable, host_address, linked_pair, node
 from ibpy.ipoib._settings import DEFAULT_PORT, DEFAULT_QUEUE_DEPTH, MODES
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Node",
     "await_reachable",
     "gain_tun_privilege",
+    "host_address",
     "linked_pair",
     "node",
 ]

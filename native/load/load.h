@@ -32,6 +32,9 @@ void pattern_init(void);
 const uint8_t *pattern_at(uint64_t position);
 struct header header_for(uint32_t stream, uint64_t sequence, size_t size);
 
+/* Fills `header`, in host order, and returns whether the packet is intact. */
+bool read_packet(const uint8_t *packet, size_t size, struct header *header);
+
 /* Counts a packet of this stream, or a damaged one, and returns false.
  * For an intact packet of another stream it returns true and fills `other`, in host order. */
 bool count_packet(struct rx_stats *, const uint8_t *packet, size_t size, uint64_t now,
@@ -42,5 +45,5 @@ void count_bytes(struct rx_stats *, size_t size, uint64_t now);
 int as_stats(PyObject *, void *stats);
 int as_packet_size(PyObject *, void *size);
 
-extern PyMethodDef socket_methods[], verbs_methods[];
+extern PyMethodDef socket_methods[], verbs_methods[], device_methods[];
 int verbs_init(void);

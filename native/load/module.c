@@ -12,7 +12,8 @@ PyMODINIT_FUNC PyInit__load(void)
 {
     pattern_init();
     PyObject *module = verbs_init() ? NULL : PyModule_Create(&definition);
-    if (module && PyModule_AddFunctions(module, verbs_methods))
+    if (module && (PyModule_AddFunctions(module, verbs_methods) ||
+                   PyModule_AddFunctions(module, device_methods)))
         Py_CLEAR(module);
     return module;
 }

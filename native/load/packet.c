@@ -36,7 +36,7 @@ struct header header_for(uint32_t stream, uint64_t sequence, size_t size)
     return (struct header){htole64(sequence), htole32(stream), htole32(checksum)};
 }
 
-static bool read_packet(const uint8_t *packet, size_t size, struct header *header)
+bool read_packet(const uint8_t *packet, size_t size, struct header *header)
 {
     if (size < sizeof *header || size > MAX_PACKET)
         return false;

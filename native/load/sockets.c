@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <time.h>
 
@@ -236,6 +237,71 @@ static PyObject *ping(PyObject *Py_UNUSED(module), PyObject *arguments)
     return result(error, pacer.sent);
 }
 
+/* Times are nanoseconds from `start`. */
+struct probes {
+    uint32_t stream;
+    size_t size, count, sent, answered;
+    uint64_t start;
+    const uint64_t *due;
+    uint64_t *echoed; /* 0 until then */
+};
+
+static void take_echoes(int fd, struct probes *probes)
+{
+    uint8_t packet[MAX_PACKET];
+    struct header header;
+    for (ssize_t size; (size = recv(fd, packet, sizeof packet, MSG_DONTWAIT)) > 0;)
+        if (read_packet(packet, size, &header) && header.stream == probes->stream &&
+            header.sequence < probes->sent && !probes->echoed[header.sequence]) {
+            probes->echoed[header.sequence] = now_ns() - probes->start;
+            probes->answered++;
+        }
+}
+
+static int run_probes(int fd, struct probes *probes, uint64_t end)
+{
+    while (probes->answered < probes->count) {
+        bool more = probes->sent < probes->count;
+        uint64_t now = now_ns() - probes->start, next = more ? probes->due[probes->sent] : end;
+        if (now < next) {
+            struct timespec wait = {(next - now) / 1000000000, (next - now) % 1000000000};
+            ppoll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, &wait, NULL);
+        } else if (more) {
+            struct datagram datagram;
+            struct msghdr probe = compose(&datagram, probes->stream, probes->sent++, probes->size);
+            if (sendmsg(fd, &probe, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && !is_transient(errno))
+                return errno;
+        } else {
+            break;
+        }
+        take_echoes(fd, probes);
+    }
+    return 0;
+}
+
+static PyObject *probe(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    int fd;
+    unsigned long long end;
+    struct probes probes = {0};
+    Py_buffer due, echoed;
+    if (!PyArg_ParseTuple(arguments, "iIO&y*Kw*", &fd, &probes.stream, as_packet_size, &probes.size,
+                          &due, &end, &echoed))
+        return NULL;
+    probes.count = Py_MIN(due.len, echoed.len) / sizeof(uint64_t);
+    probes.due = due.buf;
+    probes.echoed = echoed.buf;
+    PyThreadState *thread = PyEval_SaveThread();
+    prctl(PR_SET_TIMERSLACK, 1); /* the usual 50 us would count as the link's delay */
+    probes.start = now_ns();
+    int error = run_probes(fd, &probes, end);
+    prctl(PR_SET_TIMERSLACK, 0);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&due);
+    PyBuffer_Release(&echoed);
+    return result(error, probes.answered);
+}
+
 PyMethodDef socket_methods[] = {
     {"send_datagrams", send_datagrams, METH_VARARGS, NULL},
     {"receive_datagrams", receive_datagrams, METH_VARARGS, NULL},
@@ -243,5 +309,6 @@ PyMethodDef socket_methods[] = {
     {"receive_bytes", receive_bytes, METH_VARARGS, NULL},
     {"echo", echo, METH_VARARGS, NULL},
     {"ping", ping, METH_VARARGS, NULL},
+    {"probe", probe, METH_VARARGS, NULL},
     {0},
 };

@@ -1,11 +1,9 @@
-/* Load straight on a UD queue pair, from and into regions that are cut into equal slots. */
+/* Load straight on a queue pair, from and into regions that are cut into equal slots. */
 #include "load.h"
 
 #include <string.h>
 
 #include "ring/api.h"
-
-enum { GRH = 40 };
 
 static const struct ring_api *ring;
 
@@ -18,6 +16,7 @@ struct slots {
     PyObject *region;
     Py_buffer memory;
     Py_ssize_t size;
+    unsigned grh; /* bytes before a received packet */
 };
 
 static bool slots_hold(const struct slots *slots, uint64_t slot, size_t bytes)
@@ -54,7 +53,7 @@ static Py_ssize_t post_burst(PyObject *qp, PyObject *to, const struct slots *slo
         memcpy(packet + sizeof header, pattern_at(b.sequence + i), b.size - sizeof header);
         sends[i] = (struct ring_send){
             .spans = {{offset, b.size}},
-            .destination = to,
+            .destination = to == Py_None ? NULL : to,
             .signaled = (i + 1) % chain == 0 || i + 1 == count,
         };
     }
@@ -81,7 +80,8 @@ static PyObject *post(PyObject *Py_UNUSED(module), PyObject *arguments)
     return count < 0 ? NULL : PyLong_FromSsize_t(count);
 }
 
-/* Checks up to BURST completions' packets, lists those of other streams, and posts slots again. */
+/* Checks up to BURST completions' packets, lists those of other streams, and posts slots again.
+ * Returns how many were receives. */
 static int receive_burst(PyObject *qp, const struct slots *slots, struct rx_stats *stats,
                          const struct ring_completion *done, size_t count, PyObject *others)
 {
@@ -94,7 +94,7 @@ static int receive_burst(PyObject *qp, const struct slots *slots, struct rx_stat
             continue;
         if (!slots_hold(slots, done[i].wr_id, done[i].byte_len))
             return -1;
-        sizes[received] = Py_MAX(done[i].byte_len, GRH) - GRH;
+        sizes[received] = Py_MAX(done[i].byte_len, slots->grh) - slots->grh;
         receives[received++] =
             (struct ring_receive){done[i].wr_id, {done[i].wr_id * slots->size, slots->size}};
     }
@@ -104,7 +104,7 @@ static int receive_burst(PyObject *qp, const struct slots *slots, struct rx_stat
     PyThreadState *thread = PyEval_SaveThread();
     uint64_t now = now_ns();
     for (size_t i = 0; i < received; i++) {
-        const uint8_t *packet = (uint8_t *)slots->memory.buf + receives[i].span.offset + GRH;
+        const uint8_t *packet = (uint8_t *)slots->memory.buf + receives[i].span.offset + slots->grh;
         foreign += count_packet(stats, packet, sizes[i], now, &headers[foreign]);
     }
     PyEval_RestoreThread(thread);
@@ -117,7 +117,7 @@ static int receive_burst(PyObject *qp, const struct slots *slots, struct rx_stat
         if (failed)
             return -1;
     }
-    return ring->post_receives(qp, slots->region, receives, received);
+    return ring->post_receives(qp, slots->region, receives, received) ? -1 : (int)received;
 }
 
 static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *arguments)
@@ -125,17 +125,21 @@ static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *batch, *qp;
     struct slots slots;
     struct rx_stats *stats;
-    if (!PyArg_ParseTuple(arguments, "OO(Ow*n)O&", &batch, &qp, &slots.region, &slots.memory,
-                          &slots.size, as_stats, &stats))
+    if (!PyArg_ParseTuple(arguments, "OO(Ow*n)IO&", &batch, &qp, &slots.region, &slots.memory,
+                          &slots.size, &slots.grh, as_stats, &stats))
         return NULL;
     size_t count = 0;
     const struct ring_completion *done = ring->completions(batch, &count);
     PyObject *others = done ? PyList_New(0) : NULL;
-    for (size_t i = 0; others && i < count; i += BURST)
-        if (receive_burst(qp, &slots, stats, done + i, Py_MIN(count - i, BURST), others))
+    int received = 0;
+    for (size_t i = 0; others && i < count; i += BURST) {
+        int more = receive_burst(qp, &slots, stats, done + i, Py_MIN(count - i, BURST), others);
+        if (more < 0)
             Py_CLEAR(others);
+        received += more;
+    }
     PyBuffer_Release(&slots.memory);
-    return others;
+    return others ? Py_BuildValue("iN", received, others) : NULL;
 }
 
 PyMethodDef verbs_methods[] = {

@@ -36,6 +36,16 @@ def test_every_combination_carries_checksummed_udp_across_the_link(devices):
         assert not result["out_of_order"] or result["strategy"] == "softirq" or on_rxe
 
 
+@pytest.mark.rdma("rc")
+def test_the_rc_workload_loses_nothing(rdma_device):
+    settings = Settings(**BRIEFLY | {"seconds": 0.3})
+    plan = Plan(workloads=("rc",), repeats=1, settings=settings, probes=True, **ONE_CELL)
+    (result,) = results(plan, devices=[rdma_device.name])
+    assert result["packets"] > settings.queue_depth  # so credit has come back
+    assert (result["lost"], result["out_of_order"]) == (0, 0)
+    assert result["loaded_latency_us"]["samples"] >= 100
+
+
 def test_every_workload(soft):
     settings = Settings(seconds=0.1, warmup=0.01, pings=10, streams=2)
     found = results(
@@ -82,8 +92,8 @@ def test_a_slowed_strategy_is_detected_and_a_twin_is_not(soft):
     controls = []
     while len(controls) < 4 and "no clear difference" not in controls:  # 1 in 20 differs by chance
         found = bench.document(bench.run(plan))
-        best = found["recommendations"][0]
-        assert (best["strategy"], best["not_clearly_worse"]) == ("napi", [])
+        napi, slowed = found["results"]
+        assert napi["throughput_interval"][0] > slowed["throughput_interval"][1]
         controls.append(found["control"]["verdict"])
     assert controls[-1] == "no clear difference"
 

@@ -30,8 +30,19 @@ def test_the_table_has_each_cell_each_verdict_and_the_caveats(report):
         r"^split-lazy +softirq +each +2000 +2000 to 2000 +20.0 +0.15 +5.00", text, re.M
     )
     assert re.search(r"^2 +Softirqs do better than a tasklet +holds +2.00", text, re.M)
-    assert re.search(r"^udp +throughput +shared/softirq/each +2000 Mbit/s +5", text, re.M)
+    assert re.search(
+        r"^udp, 1472 bytes +throughput +shared/softirq/each +2000 Mbit/s +5", text, re.M
+    )
     assert "user-space analogues" in text
+
+
+def test_an_untrusted_run_says_so_first_and_recommends_nothing(report, tmp_path):
+    run = made_up_run(strategies=("napi",))
+    run.busy = [0.9]
+    text = report({"a.json": run}, "--report=page.html")
+    assert text.startswith("UNTRUSTED: The machine was too busy: other work took 90%")
+    assert "Recommended" not in text + (page := (tmp_path / "page.html").read_text())
+    assert page.index("Untrusted: ") < page.index("<table")
 
 
 def test_json_redraws_one_run_and_compares_several(report):
@@ -49,7 +60,7 @@ def test_the_page_is_self_contained_and_text_stays_text(report, tmp_path):
     run = made_up_run(node={"host": hostile, "fabric": hostile}, repeats=2)
     text = report({"<b>.json": run}, "--report=page.html", "--csv=cells.csv")
     page = (tmp_path / "page.html").read_text()
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 4
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script|<b>|<link|\ssrc=|href=\"[^#]|url\([^#]|\x1b", page)
     assert "\x1b" not in text
@@ -76,7 +87,7 @@ def test_a_comparison_names_the_settings_that_differ(report, tmp_path):
     slow = made_up_run(settings=bench.Settings(rate_mbps=10), workloads=("udp", "ping-pong"))
     text = report({"a.json": made_up_run(), "b.json": slow}, "--csv=cells.csv")
     assert "b.json over a.json (their settings differ: rate_mbps 10 against 0)" in text
-    assert "datagrams at 10 Mbit/s" in text
+    assert "1472 bytes at 10 Mbit/s" in text
     assert text.count("The rate does not apply to ping-pong") == 1
     with (tmp_path / "cells.csv").open(newline="") as file:
         assert {float(row["rate_mbps"]) for row in csv.DictReader(file)} == {0, 10}

@@ -1,13 +1,14 @@
 import errno
 import json
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ibpy
-from ibpy.bench import BenchError, document, load, save
+from ibpy.bench import BenchError, compare, document, load, save
 from ibpy.bench._results.store import _checksum, _parse
 from tests.bench.made_up import made_up_run
 
@@ -28,6 +29,24 @@ def test_a_saved_run_comes_back_whole(tmp_path):
     save(RUN, tmp_path / "run.json")
     assert load(tmp_path / "run.json") == RUN
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def is_within(old, new):
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_opens_with_every_figure_as_it_was(version):
+    path = Path(__file__).with_name("data") / f"format-{version}.json"
+    stored, now = json.loads(path.read_text()), json.loads(json.dumps(document(load(path))))
+    assert stored["format"] == version
+    for key in stored.keys() - {"format", "checksum", "units", "caveats"}:
+        assert is_within(stored[key], now[key]), key
+    assert compare(RUN, load(path))[0]["cpu"]["ratio"]
 
 
 def test_reformatting_is_not_editing(tmp_path):
@@ -51,8 +70,8 @@ def test_a_file_that_is_cut_short(tmp_path, length):
         ("[1, 2]", "not a result"),
         (b"\x89PNG\r\n\xff", "not a result"),
         ('{"a": ' * 10**5 + "1" + "}" * 10**5, "nested too deeply"),
-        ('{"format": 2}', "newer version"),
-        (TEXT.replace('"format": 1', '"format": 2'), "newer version"),
+        ('{"format": 3}', "newer version"),
+        (TEXT.replace('"format": 2', '"format": 3'), "newer version"),
         (TEXT.replace('"lost": 50000', '"lost": 0', 1), "edited"),
         (TEXT.replace('"lost": 50000', '"lost": NaN', 1), "edited"),
         (TEXT.replace('"lost": 50000', '"lost": 1e999', 1), "edited"),

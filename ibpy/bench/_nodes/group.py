@@ -12,6 +12,8 @@ from ibpy import lab
 from ibpy._errors import InvalidArgument
 from ibpy._text import quoted
 from ibpy.bench._errors import BenchError
+from ibpy.bench._nodes import gil
+from ibpy.bench._nodes.cpus import for_two_nodes
 from ibpy.bench._nodes.protocol import PHASES, Channel, Request, gather
 from ibpy.bench._plan import MAX_SECONDS
 from ibpy.lab._internal import kill_daemon, spawn_daemon
@@ -54,8 +56,13 @@ class Placement:
         if self.devices:
             command.append(self.devices[side % len(self.devices)])
         with Channel(ours, name) as channel:
-            with theirs:  # its standard output must not end up in a JSON document
-                process = spawn_daemon(command, pass_fds=[theirs.fileno()], stdout=2)
+            with theirs, gil.preloading() as (library, environment):
+                process = spawn_daemon(
+                    command,
+                    pass_fds=[theirs.fileno(), library],
+                    env=environment,
+                    stdout=2,  # it must not end up in a JSON document
+                )
             try:
                 if self.cpus:
                     os.sched_setaffinity(process.pid, self.cpus[side % len(self.cpus)])
@@ -98,8 +105,10 @@ def with_phase(step: str, about: object, error: BenchError) -> BenchError:
 
 
 @contextmanager
-def local_group(placement: Placement, timeout: float) -> Iterator[NodeGroup]:
+def local_group(placement: Placement, timeout: float, *, pinned: bool) -> Iterator[NodeGroup]:
     """Two nodes on this host: on a lab's first two devices, unless others are named."""
+    if pinned and not placement.cpus:
+        placement = Placement(placement.devices, for_two_nodes(os.sched_getaffinity(0)))
     if not placement.devices and (inside := lab.current()):
         kind = inside.devices[0].rstrip("0123456789") if inside.devices else ""
         pair = [device for device in inside.devices if device.startswith(kind)][:2]

@@ -15,11 +15,15 @@ from typing import TYPE_CHECKING
 
 import ibpy
 from ibpy.bench._errors import BenchError, reason
-from ibpy.bench._nodes.protocol import Channel, Counts, Request, Setup
+from ibpy.bench._nodes import gil
+from ibpy.bench._nodes.cpus import BusyMeter
+from ibpy.bench._nodes.device_profile import DeviceProfile
+from ibpy.bench._nodes.protocol import REVISION, Channel, Counts, Request, Setup
 from ibpy.bench._results.environment import Environment, describe
 from ibpy.bench._results.statistics import Histogram
 from ibpy.bench._workloads.base import PING_TIMEOUT, Workload
-from ibpy.bench._workloads.verbs import VerbsWorkload, idle_return_us
+from ibpy.bench._workloads.idle_return import idle_return_us
+from ibpy.bench._workloads.verbs import Rc, Ud
 
 if TYPE_CHECKING:
     from ibpy.ipoib import Namespace
@@ -34,6 +38,9 @@ class Node:
         self._device_name = device_name
         self._resources = ExitStack()
         self._current: Workload | None = None
+        self._busy = BusyMeter()
+        self._timing_gil = False
+        self._profile: DeviceProfile | None = None
 
     def answer(self, request: Request) -> object:
         value = getattr(self, request.step)(request)
@@ -51,9 +58,12 @@ class Node:
             except ibpy.Error as error:
                 no_link_because = reason(error)
         self._device = ibpy.open(self._device_name)
-        if not self._device.supports(ibpy.Feature.UD):
-            raise BenchError(f"the benchmark needs UD queue pairs, which {self._device.name} lacks")
-        return describe(self._device, no_link_because)
+        found = describe(self._device, no_link_because, min(max(request.count, 1), REVISION))
+        if not found.has_ud and found.revision == 1:
+            raise BenchError(
+                f"{self._device.name} has no UD queue pairs; upgrade the client's ibpy"
+            )
+        return found
 
     def open(self, request: Request) -> str:
         assert request.setup
@@ -76,17 +86,34 @@ class Node:
 
     def begin(self, request: Request) -> None:
         self._workload.begin()
+        self._timing_gil = request.time_gil
+        gil.start_timing()
+        self._profile = DeviceProfile(self._device) if request.time_device else None
 
     def send(self, request: Request) -> None:
-        self._workload.send(request.seconds)
+        given = request.rate_mbps
+        rate_mbps = self._workload.settings.rate_mbps if given is None else given
+        self._workload.offer(request.seconds, rate_mbps, probes=request.count)
 
     def end(self, request: Request) -> Counts:
-        return self._workload.end()
+        waited = gil.seconds_waited() if self._timing_gil else None
+        used = self._profile and self._profile.stop()
+        counts = self._workload.end()
+        counts.gil_seconds = waited
+        if used:
+            counts.device_seconds = used.in_verbs + used.in_threads
+            counts.cpu_seconds = max(counts.cpu_seconds - used.in_timing, 0) + used.in_threads
+        return counts
 
     def close(self, request: Request) -> float:
         workload, self._current = self._workload, None
         self._resources.close()
-        return idle_return_us(self._device, workload.setup) if workload.is_client else 0
+        wanted = workload.is_client and not request.skip_idle_return
+        has_ud = self._device.supports(ibpy.Feature.UD)
+        return idle_return_us(self._device, workload.setup) if wanted and has_ud else 0
+
+    def pause(self, request: Request) -> float:
+        return self._busy.pause(request.seconds)
 
     def finish(self, request: Request) -> None:
         pass
@@ -104,8 +131,8 @@ class Node:
         return Namespace()
 
     def _make_workload(self, setup: Setup) -> Workload:
-        if setup.cell.workload == "verbs":
-            return VerbsWorkload(setup, self._resources, self._device)
+        if kind := {"verbs": Ud, "rc": Rc}.get(setup.cell.workload):
+            return kind(setup, self._resources, self._device)
         from ibpy.bench._workloads.link import link_workload  # its imports are slow
 
         return link_workload(setup)(setup, self._resources, self._device, self._namespace)
@@ -122,6 +149,7 @@ def serve(coordinator: Channel, node: Node) -> None:
 
 
 if __name__ == "__main__":
+    gil.keep_from_children()
     descriptor, *device = sys.argv[1:]
     channel = Channel(socket.socket(fileno=int(descriptor)), "the coordinator")
     serve(channel, Node(device[0] if device else None))

@@ -2,6 +2,9 @@
 
 A request holds benchmark parameters and nothing else, and is checked against their limits as it
 is parsed. Every wait has a deadline, and a peer that hangs up is noticed at once.
+
+A node refuses a field that it does not know. So a field at its default is never sent, and the
+coordinator asks of a node only what its revision has.
 """
 
 import json
@@ -10,7 +13,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Self, TypeVar
 
 from ibpy._errors import InvalidArgument
@@ -18,9 +21,11 @@ from ibpy._runtime import poller_for
 from ibpy._text import in_range, quoted
 from ibpy.bench import _schema
 from ibpy.bench._errors import BenchError, reason
-from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, MAX_STREAMS, Cell, Settings
+from ibpy.bench._plan import MAX_PINGS, MAX_SECONDS, MAX_STREAMS, Cell, Settings, require_rate
+from ibpy.bench._results.statistics import Histogram
 
 VERSION = 1
+REVISION = 2  # added the rc workload, a rate for each stream, probes, instruments and the pause
 HEARTBEAT_SECONDS = 0.25
 MAX_MESSAGE = 256 * 1024
 SUBNETS = 1 << 15  # the /30s of 198.18.0.0/15, which RFC 2544 sets aside for benchmarks
@@ -36,6 +41,7 @@ PHASES = {
     "send": "the load",
     "end": "collecting the counts",
     "close": "tearing down",
+    "pause": "looking for other work on the CPUs",
     "finish": "finishing",
 }
 
@@ -59,10 +65,14 @@ class Setup:
 class Request:
     step: str
     seconds: float = 0  #: how long the step may take, beyond the usual timeout
-    count: int = 0
+    count: int = 0  #: of pings or probes; in a hello, the coordinator's revision
     needs_link: bool = False
     setup: Setup | None = None
     peer: str = ""
+    rate_mbps: float | None = None  #: of this stream, in place of the setup's
+    time_gil: bool = False
+    time_device: bool = False
+    skip_idle_return: bool = False
 
     def __post_init__(self) -> None:
         if self.step not in PHASES or (self.step == "open") != (self.setup is not None):
@@ -70,6 +80,7 @@ class Request:
         if self.seconds > MAX_SECONDS:
             raise InvalidArgument(f"seconds must be at most {MAX_SECONDS}, not {self.seconds}")
         in_range("count", self.count, 0, MAX_PINGS)
+        require_rate(self.rate_mbps or 0)
 
 
 @dataclass(kw_only=True)
@@ -89,6 +100,16 @@ class Counts:
     empty_polls: int = 0
     completions: int = 0
     cpu_seconds: float = 0
+    gil_seconds: float | None = None
+    device_seconds: float = 0  #: the part of `cpu_seconds` that is the device's, if it was timed
+    probes: Histogram | None = None
+
+
+def _without_defaults(value: object) -> object:
+    if not is_dataclass(value):
+        return value
+    given = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: _without_defaults(item) for field, item in given if item != field.default}
 
 
 class Channel:
@@ -112,8 +133,7 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, value: object) -> None:
-        plain = asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
-        self._write({"value": plain})
+        self._write({"value": _without_defaults(value)})
 
     def send_error(self, text: str) -> None:
         self._write({"error": text[: _schema.MAX_TEXT]})

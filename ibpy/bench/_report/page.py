@@ -12,7 +12,9 @@ from ibpy.bench._results.summary import Document
 def require_libraries() -> None:
     for name in "jinja2", "matplotlib":
         if not find_spec(name):
-            raise BenchError(f"an HTML report needs {name}; install ibpy with its `report` extra")
+            raise BenchError(
+                f"reports and figures need {name}; install ibpy with its `report` extra"
+            )
 
 
 def to_html(runs: Mapping[str, Document], comparisons: Sequence[Document] = ()) -> str:

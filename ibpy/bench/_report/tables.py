@@ -1,16 +1,36 @@
-"""A run's document as tables of text, for the terminal and the page alike, and as CSV."""
+"""A run's document as tables of text, for the terminal and the page alike."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ibpy._text import printable
 from ibpy.bench._plan import WORKLOADS
-from ibpy.bench._results.summary import Document
+from ibpy.bench._results.summary import NO_CLEAR_DIFFERENCE, Document
+from ibpy.bench._results.verdicts import NO_DIFFERENCE, NOT_SETTLED
 
 _AXES = "layout", "strategy", "sender"
-_SETTINGS_IN_CSV = "size", "rate_mbps", "streams", "budget", "queue_depth"
+
+
+class Load(NamedTuple):
+    """A workload at one size and one rate. Each result, claim and comparison names one."""
+
+    workload: str
+    size: int
+    rate_mbps: float
+
+    @classmethod
+    def of(cls, row: Document) -> "Load":
+        return cls._make(row[name] for name in cls._fields)
+
+    def among(self, rows: Sequence[Document]) -> list[Document]:
+        return [row for row in rows if Load.of(row) == self]
+
+    def __str__(self) -> str:
+        rate = f" at {self.rate_mbps:g} Mbit/s" if self.rate_mbps else ""
+        return f"{self.workload}, {self.size} bytes{rate}"
+
+
+def loads(run: Document) -> list[Load]:
+    return list(dict.fromkeys(map(Load.of, run["results"])))
 
 
 class Table(NamedTuple):
@@ -40,32 +60,32 @@ def combination(row: Document) -> str:
 def heading(run: Document) -> str:
     devices = ", ".join(dict.fromkeys(f"{n['device']} on {n['host']}" for n in run["nodes"][:4]))
     pairs = f", {run['pairs']} pairs" if run["pairs"] > 1 else ""
-    plan, settings = run["plan"], run["plan"]["settings"]
-    rate = f" at {settings['rate_mbps']:g} Mbit/s" if settings["rate_mbps"] else ""
     return (
         f"Fabric {run['fabric']}{' (emulated)' if run['emulated'] else ''}: {devices}{pairs}. "
-        f"{plan['repeats']} x {settings['seconds']:g} s a cell, "
-        f"{settings['size']}-byte datagrams{rate}."
+        f"{len(run['trials'])} trials of {run['plan']['settings']['seconds']:g} s."
     )
 
 
-def measurements(run: Document, workload: str) -> list[Table]:
-    results = [result for result in run["results"] if result["workload"] == workload]
-    if not results:
-        return []
+def throughput_label(run: Document, load: Load) -> str:
+    searched = run["plan"]["find_rates"] and load.workload != "ping-pong"
+    return "lossless Mbit/s" if searched else "Mbit/s"
+
+
+def measurements(run: Document, load: Load) -> list[Table]:
+    results = load.among(run["results"])
     speed = Table(
-        f"{workload}: {WORKLOADS[workload]}",
-        [*_AXES, "Mbit/s", "interval", "lost %", "reordered %", "CPU us/packet"],
+        f"{load}: {WORKLOADS[load.workload]}",
+        [*_AXES, throughput_label(run, load), "interval", "lost %", "reordered %", "CPU us/packet"],
         [[*(result[axis] for axis in _AXES), *_speed(result)] for result in results],
     )
     work = Table(
-        f"{workload}: work per packet",
-        ["combination", "interrupts", "switches", "polls", "empty %", "completions/poll"],
+        f"{load}: work per packet, and the shares of time that are the GIL's and the device's",
+        ["combination", "interrupts", "switches", "polls", "empty %", "per poll", "GIL", "device"],
         [[combination(result), *_work(result)] for result in results],
     )
     delays = Table(
-        f"{workload}: round trips on the idle link, and the return of an idle sender's buffer (us)",
-        ["combination", "p50", "p99", "p99.9", "max", "buffer"],
+        f"{load}: round trips, idle and under load, and the return of an idle sender's buffer (us)",
+        ["combination", "p50", "p99", "p99.9", "max", "loaded p50", "loaded p99", "buffer"],
         [[combination(result), *_delays(result)] for result in results],
     )
     return [speed, work, delays]
@@ -84,22 +104,57 @@ def _work(result: Document) -> Iterator[str]:
         yield number(result[count] / max(result["packets"], 1))
     yield number(100 * result["empty_polls"] / max(result["cq_polls"], 1))
     yield number(result["completions_per_poll"])
+    for share in result["gil_share"], result["device_share"]:
+        yield "-" if share is None else f"{share:.0%}"
 
 
 def _delays(result: Document) -> Iterator[str]:
     yield from (number(result["latency_us"][point]) for point in ("p50", "p99", "p999", "max"))
+    yield number(result["loaded_latency_us"]["p50"])
+    yield number(result["loaded_latency_p99"])
     yield number(result["idle_return_us"])
 
 
-def claims(run: Document, workload: str) -> Table:
+def comparisons(run: Document, load: Load) -> Table:
+    found = load.among(run["comparisons"])
+    by_measure = sorted(found, key=lambda row: row["measure"])
     return Table(
-        f"{workload}: the claims (a ratio above 1 favours the claim; {run['confidence']:.0%} "
-        "intervals)",
+        f"{load}: a over b (with {run['confidence']:.0%} confidence, all of the intervals hold)",
+        ["measure", "a", "b", "ratio", "interval", "verdict"],
+        [
+            [c["measure"], c["a"], c["b"], number(c["ratio"]), interval(c["interval"]), verdict(c)]
+            for c in by_measure
+        ],
+    )
+
+
+def verdict(compared: Document) -> str:
+    text: str = compared["verdict"]
+    if text == NO_DIFFERENCE:
+        return f"{text}, within {compared['margin']:.0%}"
+    return f"{text}; the GIL may explain it" if compared["gil_may_explain"] else text
+
+
+def claim_verdict(run: Document, claim: Document) -> str:
+    """A run that has sampled its questions can tell the two kinds of "no clear difference"."""
+    if claim["verdict"] != NO_CLEAR_DIFFERENCE or not run["plan"]["time_budget"]:
+        return str(claim["verdict"])
+    return NO_DIFFERENCE if claim["settled"] else NOT_SETTLED
+
+
+def claims(run: Document, load: Load) -> Table:
+    return Table(
+        f"{load}: the claims (a ratio above 1 favours the claim)",
         ["", "claim", "verdict", "ratio", "interval"],
         [
-            [c["id"], c["claim"], c["verdict"], number(c["ratio"]), interval(c["interval"])]
-            for c in run["claims"]
-            if c["workload"] == workload
+            [
+                c["id"],
+                c["claim"],
+                claim_verdict(run, c),
+                number(c["ratio"]),
+                interval(c["interval"]),
+            ]
+            for c in ([] if run["plan"]["compare"] else load.among(run["claims"]))
         ],
     )
 
@@ -107,10 +162,10 @@ def claims(run: Document, workload: str) -> Table:
 def recommendations(run: Document) -> Table:
     return Table(
         "Recommended",
-        ["workload", "for", "combination", "measured", "others not clearly worse"],
+        ["load", "for", "combination", "measured", "others not clearly worse"],
         [
             [
-                best["workload"],
+                str(Load.of(best)),
                 best["goal"],
                 combination(best),
                 f"{number(best['value'])} {best['unit']}",
@@ -122,10 +177,11 @@ def recommendations(run: Document) -> Table:
 
 
 def checks(run: Document) -> Table:
-    twins = [("itself", run["control"])] if run["control"] else []
-    twins += [("iperf3 as the generator", twin) for twin in run["cross_check"]]
+    twins = [("iperf3 as the generator", twin) for twin in run["cross_check"]]
+    if control := run["control"]:
+        twins += [("itself, in throughput", control), ("itself, in cost", control | control["cpu"])]
     return Table(
-        "Checks on the instrument (throughput)",
+        "Checks on the instrument",
         ["workload", "combination", "against", "verdict", "ratio", "interval"],
         [
             [
@@ -160,9 +216,9 @@ def brief(run: Document) -> Table:
 
 def all_tables(run: Document) -> list[Table]:
     """Ends with the answers, which is what a terminal then still shows."""
-    workloads = run["plan"]["workloads"]
-    tables = [table for workload in workloads for table in measurements(run, workload)]
-    tables += [checks(run), *(claims(run, w) for w in workloads), recommendations(run)]
+    tables = [table for load in loads(run) for table in measurements(run, load)]
+    tables += [checks(run), *(claims(run, load) for load in loads(run))]
+    tables += [*(comparisons(run, load) for load in loads(run)), recommendations(run)]
     return [table for table in tables if table.rows]
 
 
@@ -178,49 +234,13 @@ def comparison(compared: Document) -> Table:
         title += f" (their settings differ: {unlike})"
     return Table(
         title if compared["cells"] else f"{title}: they have no cell in common",
-        ["workload", "combination", "throughput", "median round trip", "CPU per packet"],
+        ["load", "combination", "throughput", "median round trip", "CPU per packet"],
         [
             [
-                cell["workload"],
+                str(Load.of(cell)),
                 combination(cell),
                 *(shown(cell[measure]) for measure in ("throughput", "latency", "cpu")),
             ]
             for cell in compared["cells"]
         ],
     )
-
-
-def to_csv(runs: Sequence[Document]) -> str:
-    """A row for each cell of each run."""
-    rows = [
-        {"started": run["started"], "fabric": run["fabric"], "emulated": run["emulated"]}
-        | {"devices": " ".join(dict.fromkeys(node["device"] for node in run["nodes"]))}
-        | {name: run["plan"]["settings"][name] for name in _SETTINGS_IN_CSV}
-        | dict(_columns(result))
-        for run in runs
-        for result in run["results"]
-    ]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]) if rows else [])
-    writer.writeheader()
-    writer.writerows({name: _escape_formula(value) for name, value in row.items()} for row in rows)
-    return text.getvalue()
-
-
-def _columns(result: Document) -> Iterator[tuple[str, object]]:
-    for name, value in result.items():
-        if name.endswith("_interval"):
-            yield from zip((f"{name}_low", f"{name}_high"), value or (None, None), strict=True)
-        elif name == "latency_us":
-            yield "round_trip_samples", value["samples"]
-            yield from ((f"round_trip_{k}_us", v) for k, v in value.items() if k != "samples")
-        elif not isinstance(value, list):
-            yield name, value
-
-
-def _escape_formula(value: object) -> object:
-    """Keeps a spreadsheet from taking text for a formula."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

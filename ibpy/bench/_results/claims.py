@@ -1,37 +1,27 @@
-"""The claims about completion handling, and what a run's data says of them."""
+"""The claims about completion handling, and the cells that each compares."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ibpy._errors import InvalidArgument
-from ibpy.bench._plan import Cell, Plan
-from ibpy.bench._results.run import (
-    CPU,
+from ibpy.bench._plan import Cell, Load, Plan
+from ibpy.bench._results.measures import (
     INTERRUPTS,
-    LATENCY,
     OUT_OF_ORDER,
     POLLS,
     SWITCHES,
     THROUGHPUT,
     Measure,
-    Trial,
-    ratio,
-    typical,
 )
-from ibpy.bench._results.statistics import Estimate
 from ibpy.completion import LAYOUTS, SENDERS
-
-NO_DIFFERENCE, NOT_MEASURED = "no clear difference", "not measured"
-
-Measured = Mapping[Cell, list[Trial]]
 
 
 @dataclass(frozen=True)
 class Claim:
     """Says that `measure` is higher in one cell than in another.
 
-    Each is "layout/strategy/sender". A * is the same in both: the first choice that was measured.
+    Each is "layout/strategy/sender". A * is the same in both: the first choice that is planned.
     """
 
     id: str
@@ -40,13 +30,16 @@ class Claim:
     higher: str
     lower: str
 
-    def candidates(self, workload: str) -> Iterator[tuple[Cell, Cell]]:
+    def cells(self, load: Load, among: Collection[Cell]) -> tuple[Cell, Cell] | None:
         def fill(pattern: str, layout: str, sender: str) -> Cell:
             parts = zip(pattern.split("/"), (layout, "", sender), strict=True)
-            return Cell(workload, *(free if part == "*" else part for part, free in parts))
+            return load.cell("/".join(free if part == "*" else part for part, free in parts))
 
         for choice in itertools.product(LAYOUTS, SENDERS):
-            yield fill(self.higher, *choice), fill(self.lower, *choice)
+            higher, lower = fill(self.higher, *choice), fill(self.lower, *choice)
+            if higher in among and lower in among:
+                return higher, lower
+        return None
 
 
 _SPLITTING = "With a tasklet, splitting the CQ"
@@ -75,72 +68,9 @@ CLAIMS = (
 
 def narrowed_to_claims(plan: Plan) -> Plan:
     """Keeps the few combinations that the verdicts rest on, so that more repeats fit the time."""
-    planned = set(plan.cells())
-    compared = (
-        next((pair for pair in claim.candidates(plan.workloads[0]) if set(pair) <= planned), ())
-        for claim in CLAIMS
-    )
+    if plan.compare:
+        raise InvalidArgument("--compare names the combinations itself; leave out --claims-only")
+    compared = (claim.cells(plan.loads()[0], plan.cells()) or () for claim in CLAIMS)
     if not (needed := {cell.combination: None for pair in compared for cell in pair}):
         raise InvalidArgument("no claim can be judged with these layouts, strategies and senders")
     return replace(plan, only=tuple(needed))
-
-
-@dataclass(frozen=True)
-class Finding:
-    claim: Claim
-    workload: str
-    cells: tuple[Cell, Cell] | None = None
-    ratio: Estimate | None = None  #: above 1 favours the claim
-
-    @property
-    def verdict(self) -> str:
-        if self.ratio is None:
-            return NOT_MEASURED
-        return {1: "holds", 0: NO_DIFFERENCE, -1: "reversed"}[self.ratio.direction]
-
-
-def judge(claim: Claim, workload: str, measured: Measured) -> Finding:
-    for higher, lower in claim.candidates(workload):
-        if found := ratio(claim.measure, measured.get(higher, []), measured.get(lower, [])):
-            return Finding(claim, workload, (higher, lower), found)
-    return Finding(claim, workload)
-
-
-GOALS = {"throughput": (THROUGHPUT, 1), "latency": (LATENCY, -1), "cpu": (CPU, -1)}
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    goal: str
-    measure: Measure
-    cell: Cell
-    value: float
-    rivals: tuple[Cell, ...]  #: the cells that are not clearly worse
-
-
-def recommend(goal: str, workload: str, measured: Measured) -> Recommendation | None:
-    measure, sign = GOALS[goal]
-    values = {
-        cell: value
-        for cell, trials in measured.items()
-        if cell.workload == workload and not cell.twin and (value := typical(measure, trials).value)
-    }
-    if not values:
-        return None
-    best, *others = sorted(values, key=lambda cell: -sign * values[cell])
-
-    def clearly_worse(cell: Cell) -> bool:
-        lead = ratio(measure, measured[best], measured[cell])
-        return lead is not None and lead.direction == sign
-
-    rivals = tuple(cell for cell in others if not clearly_worse(cell))
-    return Recommendation(goal, measure, best, values[best], rivals)
-
-
-def against_twin(twin: Cell, measured: Measured) -> Estimate | None:
-    """The throughput of a cell over that of its twin."""
-    return ratio(THROUGHPUT, measured.get(replace(twin, twin=None), []), measured.get(twin, []))
-
-
-def difference(found: Estimate) -> str:
-    return {1: "higher", 0: NO_DIFFERENCE, -1: "lower"}[found.direction]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ibpy import lab
-from ibpy.verbs import Device
+from ibpy.verbs import Device, Feature
 from ibpy.verbs._internal import is_embedded
 
 
@@ -18,7 +18,7 @@ class Environment:
     host: str
     rank: int | None = None
     device: str
-    device_kind: str  #: "hardware", "kernel software" (rxe) or "soft" (ibpy's own)
+    device_kind: str  #: "hardware", "kernel software" (rxe, siw) or "soft" (ibpy's own)
     firmware: str | None
     link_layer: str
     rate_gbps: float
@@ -33,9 +33,11 @@ class Environment:
     ibpy: str
     has_iperf3: bool
     no_link_because: str | None  #: why it cannot make a TUN device, if it was asked to
+    has_ud: bool = True
+    revision: int = 1  #: of the protocol, as agreed with the coordinator
 
 
-def describe(device: Device, no_link_because: str | None) -> Environment:
+def describe(device: Device, no_link_because: str | None, revision: int) -> Environment:
     from importlib.metadata import version
 
     inside, port, cpus = lab.current(), device.port.require_active(), os.sched_getaffinity(0)
@@ -64,6 +66,8 @@ def describe(device: Device, no_link_because: str | None) -> Environment:
         ibpy=version("ibpy"),
         has_iperf3=bool(shutil.which("iperf3")),
         no_link_because=no_link_because,
+        has_ud=device.supports(Feature.UD),
+        revision=revision,
     )
 
 

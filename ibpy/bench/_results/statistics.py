@@ -10,8 +10,10 @@ from typing import NamedTuple, Self
 from ibpy._errors import InvalidArgument
 
 CONFIDENCE = 0.95
-# Every ratio's interval is this much wider each way, for a bias that all repeats may share.
+# A fixed sample's interval is this much wider each way, for a bias that all repeats may share.
 ALLOWANCE = 1.02
+# Of the effect, in standard deviations. It moves where a confidence sequence is narrowest.
+_PRIOR_PRECISION = 0.5
 
 # Student's t at that confidence, for 1 to 10 degrees of freedom; Fisher's series serves beyond.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -19,7 +21,7 @@ _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 class Estimate(NamedTuple):
     value: float
-    interval: tuple[float, float] | None  #: None when one repeat is all there is
+    interval: tuple[float, float] | None  #: None when the repeats are too few
 
     @property
     def direction(self) -> int:
@@ -46,7 +48,22 @@ def paired_ratio(pairs: Sequence[tuple[float, float]]) -> Estimate:
     """The geometric mean of a/b. Each pair is from one repeat, so slow drift cancels."""
     logs = [math.log(a / b) for a, b in pairs]
     error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0
-    return _from_logs(statistics.fmean(logs), error, freedom=len(logs) - 1)
+    return _students(statistics.fmean(logs), error, freedom=len(logs) - 1)
+
+
+def sequential_ratio(pairs: Sequence[tuple[float, float]], alpha: float) -> Estimate:
+    """As `paired_ratio`, but with a confidence sequence, which may be looked at after every pair.
+
+    The chance that it ever leaves out the true ratio is at most `alpha`. It holds the means that
+    the t-test's Bayes factor does not reject at 1 / alpha. That factor is a martingale whatever the
+    variance (Lai, 1976; Wang and Ramdas, 2023). A few pairs give no interval at all.
+    """
+    logs = [math.log(a / b) for a, b in pairs]
+    n, mean = len(logs), statistics.fmean(logs)
+    variance = statistics.fmean((log - mean) ** 2 for log in logs)
+    weight = n + _PRIOR_PRECISION
+    k = (1 - (alpha**2 * _PRIOR_PRECISION / weight) ** (1 / n)) * weight / n
+    return _from_logs(mean, math.sqrt(variance * k / (1 - k)) if k < 1 else None)
 
 
 def unpaired_ratio(above: Sequence[float], below: Sequence[float]) -> Estimate:
@@ -54,20 +71,23 @@ def unpaired_ratio(above: Sequence[float], below: Sequence[float]) -> Estimate:
     groups = [[math.log(value) for value in group] for group in (above, below)]
     mean = statistics.fmean(groups[0]) - statistics.fmean(groups[1])
     if min(map(len, groups)) < 2:
-        return _from_logs(mean, 0, freedom=0)
+        return _from_logs(mean, None)
     shares = [statistics.variance(group) / len(group) for group in groups]
     spread = sum(share**2 / (len(group) - 1) for share, group in zip(shares, groups, strict=True))
     freedom = max(1, int(sum(shares) ** 2 / spread)) if spread else 1
-    return _from_logs(mean, math.sqrt(sum(shares)), freedom)
+    return _students(mean, math.sqrt(sum(shares)), freedom)
 
 
-def _from_logs(mean: float, error: float, freedom: int) -> Estimate:
+def _students(mean: float, error: float, freedom: int) -> Estimate:
+    return _from_logs(mean, student_t(freedom) * error + math.log(ALLOWANCE) if freedom else None)
+
+
+def _from_logs(mean: float, margin: float | None) -> Estimate:
     def plain(log: float) -> float:
         return significant(math.exp(min(log, 700)))  # two wild repeats could overflow a float
 
-    if not freedom:
+    if margin is None:
         return Estimate(plain(mean), None)
-    margin = student_t(freedom) * error + math.log(ALLOWANCE)
     return Estimate(plain(mean), (plain(mean - margin), plain(mean + margin)))
 
 

@@ -52,13 +52,15 @@ def _parse(data: bytes) -> Run:
     if version > FORMAT:
         raise BenchError(
             f"it has format {quoted(version)}, from a newer version of ibpy than this one, "
-            f"which reads format {FORMAT}; upgrade ibpy"
+            f"which reads up to format {FORMAT}; upgrade ibpy"
         )
     if "runs" in stored:
         raise BenchError("it is a comparison from `ibpy bench report`; give the runs' own files")
     if stored.pop("checksum", None) != _checksum(json.dumps(stored)):
         raise BenchError("it was edited after it was written: its checksum does not match")
-    return _schema.parse(Run, {f.name: stored.get(f.name) for f in fields(Run)}, "run")
+    return _schema.parse(
+        Run, {f.name: stored[f.name] for f in fields(Run) if f.name in stored}, "run"
+    )
 
 
 def _why_not_json(data: bytes, error: ValueError) -> str:

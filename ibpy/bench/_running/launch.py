@@ -17,7 +17,7 @@ from ibpy.bench._nodes.group import NodeGroup, Placement, checked_timeout, local
 from ibpy.bench._plan import Plan
 from ibpy.bench._results.run import Run
 from ibpy.bench._results.store import load
-from ibpy.bench._running.session import Progress, run_with
+from ibpy.bench._running.session import Progress, plan_of, run_with
 
 
 class Launch:
@@ -70,18 +70,18 @@ class Launch:
         If that command fails it has said why, so this exits with its status.
         """
         if not self._lab_to_start:
-            return run_with(self._nodes(), plan, output, progress)
+            return run_with(self._nodes(plan_of(plan)), plan, output, progress)
         output, fabric = output.resolve(), lab.fabric(self._lab_to_start)
         if status := fabric.run(command_in_lab(output), share=[output.parent], stdout=2):
             raise SystemExit(status)
         return load(output)
 
-    def _nodes(self) -> AbstractContextManager[NodeGroup]:
+    def _nodes(self, plan: Plan) -> AbstractContextManager[NodeGroup]:
         if self._job:
             return ranks.job_group(self._job, self._placement, self._timeout)
         if self._peer:
             return remote.peer_group(self._peer, self._placement, self._timeout)
-        return local_group(self._placement, self._timeout)
+        return local_group(self._placement, self._timeout, pinned=plan.pinned)
 
 
 def _devices_in_common(fabric: str) -> Sequence[str]:

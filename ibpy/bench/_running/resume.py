@@ -1,18 +1,25 @@
-"""Unfinished runs: saving them, resuming them, and never overwriting one."""
+"""The file of a run: saving it, resuming it, and never losing the one that it replaces."""
 
+import filecmp
+import itertools
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from ibpy._errors import InvalidArgument
+from ibpy._errors import InvalidArgument, system_errors
 from ibpy.bench._errors import BenchError
-from ibpy.bench._plan import Plan, plan_for_this_machine
+from ibpy.bench._plan import Plan, plan_for_this_machine, spread_sweeps
 from ibpy.bench._results.claims import narrowed_to_claims
 from ibpy.bench._results.run import Run
+from ibpy.bench._results.sampling import is_complete
 from ibpy.bench._results.store import load, require_writable, save
+
+_MAY_GROW = "repeats", "time_budget"
 
 
 def choose_plan(
@@ -32,13 +39,16 @@ def choose_plan(
     return narrowed_to_claims(plan) if claims_only else plan
 
 
-def _run_to_resume(path: Path, choices: Mapping[str, object]) -> Run:
+def _run_to_resume(path: Path, choices: Mapping[str, Any]) -> Run:
     require_writable(path)
     run = load(path)
     planned = asdict(run.plan) | asdict(run.plan.settings)
-    for name, value in choices.items():
-        if value != planned[name]:
-            raise InvalidArgument(f"{path} was begun with {name} {planned[name]}; leave that as is")
+    for name, value in spread_sweeps(choices).items():
+        if name in _MAY_GROW and value >= planned[name]:
+            run.plan = replace(run.plan, **{name: value})
+        elif value != planned[name]:
+            fix = "give more, or leave that out" if name in _MAY_GROW else "leave that as is"
+            raise InvalidArgument(f"{path} was begun with {name} {planned[name]}; {fix}")
     return run
 
 
@@ -51,15 +61,19 @@ def _require_replaceable(path: Path) -> None:
         run = load(path)
     except BenchError as error:
         raise BenchError(f"{error}; remove the file, or name another") from None
-    if run.remaining():
+    if not is_complete(run):
         raise BenchError(f"{path} holds an unfinished run; add --resume, or remove the file")
 
 
 @contextmanager
-def result_file(output: Path | None, say: Callable[[str], object]) -> Iterator[Path]:
+def result_file(
+    output: Path | None, plan: Plan | Run, say: Callable[[str], object]
+) -> Iterator[Path]:
     """Where a run is kept as it grows. One that is cut short is kept even without `output`."""
-    with tempfile.TemporaryDirectory(prefix="ibpy-bench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="ibpy-bench-") as folder, ExitStack() as stack:
         path = output or Path(folder, "run.json")
+        if isinstance(plan, Plan) and path.exists() and path.stat().st_size:
+            stack.enter_context(_backed_up(path, say))
         try:
             yield path
         except BaseException:
@@ -69,12 +83,27 @@ def result_file(output: Path | None, say: Callable[[str], object]) -> Iterator[P
             raise
 
 
+@contextmanager
+def _backed_up(path: Path, say: Callable[[str], object]) -> Iterator[None]:
+    names = (path.with_stem(f"{path.stem}.backup{number}") for number in itertools.count(1))
+    backup = next(name for name in names if not name.exists())
+    with system_errors(f"cannot keep the run that is in {path}"):
+        shutil.copy2(path, backup)
+    try:
+        yield
+    finally:
+        if path.exists() and filecmp.cmp(path, backup, shallow=False):
+            backup.unlink()
+        else:
+            say(f"the run that was in {path} is kept as {backup}")
+
+
 def _unfinished(path: Path) -> Run | None:
     try:
         run = load(path)
     except (BenchError, OSError):
         return None
-    return run if run.remaining() else None
+    return None if is_complete(run) else run
 
 
 def _save_elsewhere(run: Run) -> Path:

@@ -11,7 +11,7 @@ from ibpy.bench._nodes.group import NodeGroup, Placement, checked_timeout, local
 from ibpy.bench._plan import Cell, Plan
 from ibpy.bench._results.run import Run
 from ibpy.bench._results.store import require_writable, save
-from ibpy.bench._running.trials import begin, measure, resume
+from ibpy.bench._running.coordinator import begin, measure, resume
 from ibpy.bench._workloads.base import load_strategy
 
 SAVING_SHARE = 0.05  # of a run's time, at most
@@ -39,9 +39,13 @@ def run(
         BenchError: a node failed; the message names the phase.
     """
     placement = Placement(devices, [frozenset(allowed) for allowed in cpus])
-    group = local_group(placement, checked_timeout())
+    group = local_group(placement, checked_timeout(), pinned=plan_of(plan).pinned)
     with system_errors("cannot run the benchmark"):
         return run_with(group, plan, Path(output) if output else None, progress)
+
+
+def plan_of(plan: Plan | Run) -> Plan:
+    return plan.plan if isinstance(plan, Run) else plan
 
 
 def run_with(
@@ -50,7 +54,7 @@ def run_with(
     output: Path | None,
     progress: Progress | None,
 ) -> Run:
-    for name in (plan.plan if isinstance(plan, Run) else plan).strategies:
+    for name in plan_of(plan).strategies:
         load_strategy(name)  # a misspelt one fails now
     if output:
         require_writable(output)

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import random
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -13,6 +14,7 @@ from typing import Any
 from ibpy._errors import InvalidArgument
 from ibpy.bench._errors import BenchError
 from ibpy.bench._nodes.protocol import Counts, Setup
+from ibpy.bench._results.statistics import Histogram
 from ibpy.completion import STRATEGIES, Counters, Engine, Strategy
 
 PING_SIZE = 56  # as ping(8)
@@ -37,6 +39,25 @@ class RxStats:
         counts.payload_bytes += size
         counts.out_of_order += out_of_order
         counts.seconds = max(counts.seconds, (last_ns - first_ns) / 1e9)
+
+
+class Probes:
+    """Round trips under load. Times are nanoseconds from the start of the load.
+
+    Each is sent on schedule, answered or not, and is timed from when it was due. So a stall shows
+    in every probe that it delays: there is no coordinated omission. The schedule is a Poisson
+    process (RFC 2330), which cannot fall into step with the load.
+    """
+
+    def __init__(self, count: int, seconds: float) -> None:
+        self.due = array("Q", sorted(int(random.uniform(0, seconds * 1e9)) for _ in range(count)))
+        self.echoed = array("Q", bytes(8 * count))
+        self.end = int((seconds + min(seconds, PING_TIMEOUT)) * 1e9)
+
+    def round_trips(self) -> Histogram:
+        """One that was lost counts as the time for which it was awaited."""
+        times = zip(self.due, self.echoed, strict=True)
+        return Histogram.of([(echoed or self.end) - due for due, echoed in times])
 
 
 def load_strategy(name: str) -> Strategy:
@@ -70,7 +91,7 @@ def engine_options(setup: Setup) -> dict[str, Any]:
 class Workload(ABC):
     """Both ends go through the same steps together: connect, round trips, then streams of load.
 
-    A stream is `begin`, `send`, `flush`, `end`. Whatever needs closing goes on `resources`.
+    A stream is `begin`, `offer`, `flush`, `end`. Whatever needs closing goes on `resources`.
     """
 
     engine: Engine
@@ -97,8 +118,11 @@ class Workload(ABC):
     def start_receiving(self, stream: int) -> None: ...
 
     @abstractmethod
-    def send(self, seconds: float) -> None:
-        """Sends this side's part of the stream, if it has one, and adds to `counts`."""
+    def send(self, seconds: float, bytes_per_second: float, probes: Probes | None) -> None:
+        """Sends this side's part of the stream, if it has one, and adds to `counts`.
+
+        The rate is that of all this side's sockets together; 0 is unlimited.
+        """
 
     @abstractmethod
     def stop_receiving(self) -> None:
@@ -108,6 +132,11 @@ class Workload(ABC):
         self.counts = Counts()
         self.start_receiving(next(self._stream_ids))
         self._counters_before = self.engine.counters()
+
+    def offer(self, seconds: float, rate_mbps: float, probes: int) -> None:
+        planned = Probes(probes, seconds) if probes and self.is_client else None
+        self.send(seconds, rate_mbps * 1e6 / 8, planned)
+        self.counts.probes = planned.round_trips() if planned else None
 
     def flush(self, seconds: float) -> None:
         """Waits for one round trip, which queues behind whatever is still on its way."""
@@ -126,8 +155,3 @@ class Workload(ABC):
         counts.cq_polls, counts.empty_polls = used.polls, used.empty_polls
         counts.completions, counts.cpu_seconds = used.completions, used.cpu_seconds
         return counts
-
-    @property
-    def bytes_per_second(self) -> float:
-        """Of all this side's streams together; 0 is unlimited."""
-        return self.settings.rate_mbps * 1e6 / 8

@@ -16,7 +16,14 @@ from ibpy.bench import _load
 from ibpy.bench._errors import BenchError
 from ibpy.bench._nodes.protocol import Counts, Setup
 from ibpy.bench._plan import IPERF3
-from ibpy.bench._workloads.base import PING_SIZE, PING_TIMEOUT, RxStats, Workload, engine_options
+from ibpy.bench._workloads.base import (
+    PING_SIZE,
+    PING_TIMEOUT,
+    Probes,
+    RxStats,
+    Workload,
+    engine_options,
+)
 from ibpy.ipoib import Interface, Namespace
 from ibpy.verbs import Device
 
@@ -84,6 +91,11 @@ class LinkWorkload(Workload):
         stats.add_to(counts)
         return counts
 
+    def _probe(self, probes: Probes | None) -> None:
+        if probes:
+            descriptor, stream = self._pinger.fileno(), next(self._ping_ids)
+            _load.probe(descriptor, stream, PING_SIZE, probes.due, probes.end, probes.echoed)
+
     def _stop_echo(self) -> None:
         _shut_down(self._pinger)
         self._threads.shutdown()
@@ -105,7 +117,7 @@ class PingPong(LinkWorkload):
     def start_receiving(self, stream: int) -> None:
         pass
 
-    def send(self, seconds: float) -> None:
+    def send(self, seconds: float, bytes_per_second: float, probes: Probes | None) -> None:
         if self.is_client:
             echoed = self._ping(self.settings.size, seconds, PING_TIMEOUT, array("Q"))
             self.counts.sent = echoed.sent + echoed.packets
@@ -128,15 +140,16 @@ class Udp(LinkWorkload):
             )
         )
 
-    def send(self, seconds: float) -> None:
+    def send(self, seconds: float, bytes_per_second: float, probes: Probes | None) -> None:
         if self.is_client or self.setup.cell.workload == "bidirectional":
             size = self.settings.size
-            rate = self.bytes_per_second / size / self.settings.streams
+            rate = bytes_per_second / size / self.settings.streams
             senders = self._on_every_stream(
                 lambda i: _load.send_datagrams(
                     self._sockets[i].fileno(), self._stream, size, seconds, rate
                 )
             )
+            self._probe(probes)
             self.counts.sent = sum(sender.result() for sender in senders)
 
     def stop_receiving(self) -> None:
@@ -169,10 +182,12 @@ class Tcp(LinkWorkload):
         self._stats = [RxStats(stream) for _ in range(self.settings.streams)]
         self._receivers = [] if self.is_client else self._on_every_stream(self._receive)
 
-    def send(self, seconds: float) -> None:
+    def send(self, seconds: float, bytes_per_second: float, probes: Probes | None) -> None:
         if self.is_client:
             sockets = [self._socket(socket.SOCK_STREAM) for _ in self._stats]
-            senders = self._on_every_stream(lambda i: self._send(sockets[i], seconds))
+            rate = bytes_per_second / self.settings.streams
+            senders = self._on_every_stream(lambda i: self._send(sockets[i], seconds, rate))
+            self._probe(probes)
             self.counts.resent = sum(sender.result() for sender in senders)
 
     def stop_receiving(self) -> None:
@@ -180,9 +195,8 @@ class Tcp(LinkWorkload):
             receiver.result()
             stats.add_to(self.counts)
 
-    def _send(self, connection: socket.socket, seconds: float) -> int:
+    def _send(self, connection: socket.socket, seconds: float, rate: float) -> int:
         connection.connect((self._there, FIRST_PORT))
-        rate = self.bytes_per_second / self.settings.streams
         _load.send_bytes(connection.fileno(), self.settings.size, seconds, rate)
         connection.shutdown(socket.SHUT_WR)
         connection.recv(1)  # the receiver closes when it has everything
@@ -210,13 +224,13 @@ class Iperf3(LinkWorkload):
             assert self._server.stdout
             self._server.stdout.readline()  # it first speaks when it listens
 
-    def send(self, seconds: float) -> None:
+    def send(self, seconds: float, bytes_per_second: float, probes: Probes | None) -> None:
         if not self.is_client:
             return
         settings, start = self.settings, time.monotonic()
         command = ["iperf3", "--json", "--client", self._there, f"--time={math.ceil(seconds)}"]
         command += [f"--parallel={settings.streams}"]
-        command += [f"--bitrate={8 * self.bytes_per_second / settings.streams:.0f}"]
+        command += [f"--bitrate={8 * bytes_per_second / settings.streams:.0f}"]
         if self.setup.cell.workload == "udp":
             command += ["--udp", f"--length={settings.size}"]
         with self._namespace.popen(command, stdout=subprocess.PIPE) as client:

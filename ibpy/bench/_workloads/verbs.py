@@ -1,33 +1,48 @@
-"""Load without TUN or IP: UD messages, made by a source and checked by the handler."""
+"""Load without TUN or IP: messages on a queue pair, made by a source and checked by the handler."""
 
 import itertools
-import statistics
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from ibpy.bench import _load
 from ibpy.bench._nodes.protocol import Setup
-from ibpy.bench._workloads.base import PING_SIZE, RxStats, Workload, engine_options
+from ibpy.bench._workloads.base import PING_SIZE, Probes, RxStats, Workload, engine_options
 from ibpy.completion import Engine, Transmit
-from ibpy.verbs import Completions, Destination, Device, Endpoint, QPType
+from ibpy.verbs import Completions, Destination, Device, Endpoint, Feature, QPType, QueuePair
 
 GRH = 40
-PING, PONG = 0xFFFF_FFFE, 0xFFFF_FFFF  # streams that no load reaches
-IDLE_PROBES = 5
+CREDIT, PING, PONG = range(0xFFFF_FFFD, 0x1_0000_0000)  # streams that no load reaches
+CONNECT_TIMEOUT = 20
+
+
+@dataclass
+class _Burst:
+    """Load that is being sent. Times are those of `time.monotonic`."""
+
+    start: float
+    end: float
+    rate: float  #: packets a second; 0 is unlimited
+    probes: deque[tuple[float, int]] = field(default_factory=deque)  #: each one's time and ping
 
 
 class VerbsWorkload(Workload):
-    _peer: Destination
+    """All but the making and connecting of the queue pair."""
+
+    _qp: QueuePair
+    _peer: Destination | None = None
+    _grh = 0
 
     def __init__(self, setup: Setup, resources: ExitStack, device: Device) -> None:
         super().__init__(setup, resources)
-        depth, slot = self.settings.queue_depth, GRH + max(self.settings.size, PING_SIZE)
+        depth, slot = self.settings.queue_depth, self._grh + max(self.settings.size, PING_SIZE)
         self._sending_done = threading.Event()
-        pd = resources.enter_context(device.alloc_pd())
+        self._pd = resources.enter_context(device.alloc_pd())
         self.engine = resources.enter_context(
             Engine(
                 device,
@@ -38,30 +53,22 @@ class VerbsWorkload(Workload):
                 **engine_options(setup),
             )
         )
-        self._qp = pd.create_qp(
-            QPType.UD,
-            send_cq=self.engine.send_cq,
-            recv_cq=self.engine.recv_cq,
-            max_send_wr=depth,
-            max_recv_wr=depth,
-        )
-        tx, rx = pd.alloc(depth * slot), pd.alloc(depth * slot)
+        self._queues: dict[str, Any] = {
+            "send_cq": self.engine.send_cq,
+            "recv_cq": self.engine.recv_cq,
+            "max_send_wr": depth,
+            "max_recv_wr": depth,
+        }
+        tx, rx = self._pd.alloc(depth * slot), self._pd.alloc(depth * slot)
         self._tx_slots, self._rx_slots = (tx, tx.view, slot), (rx, rx.view, slot)
-        pieces = [rx[i * slot : (i + 1) * slot] for i in range(depth)]
-        self._qp.recv_batch(pieces, wr_ids=range(depth)).post()
-        self.address = self._qp.endpoint.pack().hex()
 
         self._stats = RxStats(0)
         self._stream = self._posted = 0
-        self._window: tuple[float, float] | None = None  # when sending began, and must end
-        self._messages: deque[tuple[int, int]] = deque()  # pings and pongs to send
-        self._pongs: SimpleQueue[int] = SimpleQueue()
+        self._burst: _Burst | None = None
+        self._messages: deque[tuple[int, int]] = deque()  # those that are not load
+        self._pongs: SimpleQueue[tuple[int, float]] = SimpleQueue()
         self._ping_ids = itertools.count()
         self._source = self.engine.add_source(self._transmit)
-
-    def connect(self, peer: str) -> None:
-        self._peer = self._qp.destination(Endpoint.unpack(bytes.fromhex(peer)))
-        self.engine.start()
 
     def round_trips(self, count: int, seconds: float, timeout: float) -> Sequence[int]:
         samples: list[int] = []
@@ -70,7 +77,7 @@ class VerbsWorkload(Workload):
             sequence, start = next(self._ping_ids), time.perf_counter_ns()
             self._queue_message(PING, sequence)
             with suppress(Empty):
-                while self._pongs.get(timeout=timeout) != sequence:
+                while self._pongs.get(timeout=timeout)[0] != sequence:
                     pass
                 samples.append(time.perf_counter_ns() - start)
         return samples
@@ -78,17 +85,38 @@ class VerbsWorkload(Workload):
     def start_receiving(self, stream: int) -> None:
         self._stream, self._stats = stream, RxStats(stream)
 
-    def send(self, seconds: float) -> None:
-        if self.is_client:
-            self._sending_done.clear()
-            self.engine.check()
-            now = time.monotonic()
-            self._window = now, now + seconds
-            self._source.wake()
-            self._sending_done.wait()
+    def send(self, seconds: float, bytes_per_second: float, probes: Probes | None) -> None:
+        if not self.is_client:
+            return
+        self._sending_done.clear()
+        self.engine.check()
+        due = probes.due if probes else ()
+        pings = [next(self._ping_ids) for _ in due]
+        start = time.monotonic()
+        schedule = deque(zip((start + offset / 1e9 for offset in due), pings, strict=True))
+        self._burst = _Burst(
+            start, start + seconds, bytes_per_second / self.settings.size, schedule
+        )
+        self._source.wake()
+        self._sending_done.wait()
+        if probes:
+            self._await_echoes(probes, pings, start)
 
     def stop_receiving(self) -> None:
         self._stats.add_to(self.counts)
+
+    def _await_echoes(self, probes: Probes, pings: Sequence[int], start: float) -> None:
+        awaited, end = {ping: index for index, ping in enumerate(pings)}, start + probes.end / 1e9
+        with suppress(Empty):
+            while awaited:
+                ping, when = self._pongs.get(timeout=max(end - time.monotonic(), 0))
+                if ping in awaited:
+                    probes.echoed[awaited.pop(ping)] = int((when - start) * 1e9)
+
+    def _post_receives(self, qp: QueuePair) -> None:
+        (region, _, slot), depth = self._rx_slots, self.settings.queue_depth
+        pieces = [region[i * slot : (i + 1) * slot] for i in range(depth)]
+        qp.recv_batch(pieces, wr_ids=range(depth)).post()
 
     def _queue_message(self, stream: int, sequence: int) -> None:
         self._messages.append((stream, sequence))
@@ -96,31 +124,40 @@ class VerbsWorkload(Workload):
 
     def _handle(self, done: Completions) -> None:
         done.check()
-        for stream, sequence in _load.receive(done, self._qp, self._rx_slots, self._stats.words):
-            if stream == PING:
-                self._queue_message(PONG, sequence)
-            elif stream == PONG:
-                self._pongs.put(sequence)
+        count, others = _load.receive(done, self._qp, self._rx_slots, self._grh, self._stats.words)
+        for stream, sequence in others:
+            self._on_message(stream, sequence)
+        self._on_reposted(count)
+
+    def _on_message(self, stream: int, sequence: int) -> None:
+        if stream == PING:
+            self._queue_message(PONG, sequence)
+        elif stream == PONG:
+            self._pongs.put((sequence, time.monotonic()))
+
+    def _on_reposted(self, count: int) -> None:
+        pass
 
     def _transmit(self, chain: int) -> Transmit:
+        burst, now = self._burst, time.monotonic()
+        while burst and burst.probes and burst.probes[0][0] <= now:
+            self._messages.append((PING, burst.probes.popleft()[1]))
         while self._messages:
             if not self._post(*self._messages[0], PING_SIZE, 1, chain):
                 return Transmit.FULL
             self._messages.popleft()
-        if not self._window:
+        if not burst:
             return Transmit.IDLE
-        (start, end), now = self._window, time.monotonic()
-        if now >= end:
-            self._window = None
+        if now >= burst.end:
+            self._burst = None
             self._sending_done.set()
             return Transmit.IDLE
-        size, sent, due = self.settings.size, self.counts.sent, self.settings.queue_depth
-        if rate := self.bytes_per_second / size:
-            due = int((now - start) * rate) + 1 - sent
-            if due <= 0:
-                time.sleep(max(0, min(start + sent / rate, end) - now))
-                return Transmit.MORE
-        posted = self._post(self._stream, sent, size, due, chain)
+        sent, due = self.counts.sent, self.settings.queue_depth
+        if burst.rate and (due := int((now - burst.start) * burst.rate) + 1 - sent) <= 0:
+            next_probe = burst.probes[0][0] if burst.probes else burst.end
+            time.sleep(max(0, min(burst.start + sent / burst.rate, next_probe) - now))
+            return Transmit.MORE
+        posted = self._post(self._stream, sent, self.settings.size, due, chain)
         self.counts.sent += posted
         return Transmit.MORE if posted else Transmit.FULL
 
@@ -132,39 +169,81 @@ class VerbsWorkload(Workload):
         return posted
 
 
-def idle_return_us(device: Device, setup: Setup) -> float:
-    """How long after a source's last post its buffer comes back, when no other traffic follows.
+class Ud(VerbsWorkload):
+    _grh = GRH
 
-    It uses a queue pair of its own, which sends to itself and posts no receive.
+    def __init__(self, setup: Setup, resources: ExitStack, device: Device) -> None:
+        super().__init__(setup, resources, device)
+        self._qp = self._pd.create_qp(QPType.UD, **self._queues)
+        self._post_receives(self._qp)
+        self.address = self._qp.endpoint.pack().hex()
+
+    def connect(self, peer: str) -> None:
+        self._peer = self._qp.destination(Endpoint.unpack(bytes.fromhex(peer)))
+        self.engine.start()
+
+
+class Rc(VerbsWorkload):
+    """A message that finds no receive stalls InfiniBand and ends an iWARP connection.
+
+    So the server reports how many receives it has posted again, and the client keeps within that.
+    The server sends only in answer, which needs no credit and lets the client speak first.
     """
-    posted_at: SimpleQueue[int] = SimpleQueue()
-    delays: SimpleQueue[int | BaseException] = SimpleQueue()
-    wanted: list[Destination] = []
 
-    def transmit(chain: int) -> Transmit:
-        if wanted:
-            posted_at.put(time.perf_counter_ns())
-            qp.post_send(message, to=wanted.pop())
-        return Transmit.IDLE
+    _CREDITS_UNDER_WAY = 8  # at most; the client keeps receives free for them
 
-    def handle(done: Completions) -> None:
-        delays.put(time.perf_counter_ns() - posted_at.get())
-        done.check()
+    def __init__(self, setup: Setup, resources: ExitStack, device: Device) -> None:
+        super().__init__(setup, resources, device)
+        self._reposted = self._credited = 0
+        self._by_rdma_cm = not device.supports(Feature.DIRECT_CONNECT)
+        if not self._by_rdma_cm:
+            self._qp = self._pd.create_qp(QPType.RC, **self._queues)
+            self.address = self._qp.endpoint.pack().hex()
+        elif not self.is_client:
+            self._listen(device)
 
-    def probe() -> int:
-        time.sleep(0.001)  # lets every thread fall asleep
-        wanted.append(itself)
-        source.wake()
-        if isinstance(delay := delays.get(), BaseException):
-            raise delay
-        return delay
+    def connect(self, peer: str) -> None:
+        if self._by_rdma_cm:
+            self._connect_by_rdma_cm(peer)
+        else:
+            self._qp.connect(Endpoint.unpack(bytes.fromhex(peer)))
+        self._post_receives(self._qp)  # in time, since the peer sends only in a later step
+        self.engine.start()
+        self.resources.callback(self.engine.stop)  # before a disconnect flushes the receives
 
-    with (
-        device.alloc_pd() as pd,
-        Engine(device, handle, on_error=delays.put, **engine_options(setup)) as engine,
-    ):
-        qp = pd.create_qp(QPType.UD, send_cq=engine.send_cq, recv_cq=engine.recv_cq)
-        message, itself = pd.alloc(PING_SIZE), qp.destination(qp.endpoint)
-        source = engine.add_source(transmit)
-        engine.start()
-        return statistics.median(probe() for _ in range(IDLE_PROBES)) / 1e3
+    def _listen(self, device: Device) -> None:
+        from ibpy import cm
+        from ibpy.ipoib._internal import host_address
+
+        listener = cm.listen((host_address(device), 0), pd=self._pd, **self._queues)
+        self._listener = self.resources.enter_context(listener)
+        self.address = "{} {}".format(*listener.address)
+
+    def _connect_by_rdma_cm(self, peer: str) -> None:
+        from ibpy import cm
+
+        if self.is_client:
+            host, _, port = peer.partition(" ")
+            address = host, int(port)
+            connection = cm.connect(address, pd=self._pd, timeout=CONNECT_TIMEOUT, **self._queues)
+        else:
+            connection = self._listener.accept(CONNECT_TIMEOUT)
+        self._qp = self.resources.enter_context(connection).qp
+
+    def _on_message(self, stream: int, sequence: int) -> None:
+        if stream == CREDIT:
+            self._credited = max(self._credited, sequence)
+        else:
+            super()._on_message(stream, sequence)
+
+    def _on_reposted(self, count: int) -> None:
+        self._reposted += count
+        if not self.is_client and self._reposted - self._credited >= self.settings.queue_depth // 4:
+            self._credited = self._reposted
+            self._queue_message(CREDIT, self._credited)
+
+    def _post(self, stream: int, sequence: int, size: int, count: int, chain: int) -> int:
+        if self.is_client:
+            window = self.settings.queue_depth - self._CREDITS_UNDER_WAY
+            count = min(count, self._credited + window - self._posted)
+        return super()._post(stream, sequence, size, count, chain)
