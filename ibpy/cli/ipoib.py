@@ -67,6 +67,9 @@ def command() -> None:
     show_default=True,
     help="Datagrams under way.",
 )
+@click.option(
+    "--queues", type=INTEGER, default=1, show_default=True, help="Threads that share the flows."
+)
 @click.option("--offload/--no-offload", default=True, help="Segment and coalesce for the host.")
 @click.option("--capture", metavar="FILE", help="Write every frame to a pcap file.")
 @click.option("--verbose", "-v", is_flag=True, help="Also log paths and port events.")

@@ -8,14 +8,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ibpy._runtime import Loop
 from ibpy.completion import Engine
 from ibpy.ipoib import _packet
 from ibpy.ipoib._packet import Hop, NetQueue
+from ibpy.ipoib._wire.frames import HEADER_SIZE
 from ibpy.ipoib._wire.ip import Outgoing
-from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, Status
+from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, SharedReceiveQueue, Status
 
 if TYPE_CHECKING:
     from ibpy.ipoib._host.tun import Tun
@@ -23,21 +25,25 @@ if TYPE_CHECKING:
 __all__ = ["Datapath", "Hop", "NetQueue"]
 
 T = TypeVar("T")
+OnFailure: TypeAlias = Callable[[NetQueue, str], None]
 
 TX_TIMEOUT_SECONDS = 5.0
 MAX_FLOWS = 65536
 
 _MAX_TX_UPCALLS, _MAX_RX_UPCALLS = 256, 1024
 _CACHE_LINE = 64
+_CONNECTED_FRAME_BYTES = 768 << 10  # a dozen of the largest frames
+_SPARE_READ_BYTES = 512 << 10  # two batches of reads, besides what a full send queue names
 
 
 @dataclass(slots=True)
 class _OpenQueue:
     queue: NetQueue
-    qp: QueuePair
+    qp: QueuePair | SharedReceiveQueue
     region: MemoryRegion
-    on_failure: Callable[[NetQueue, str], None]
-    on_credits: Callable[[NetQueue], None] | None
+    on_failure: OnFailure
+    on_credits: Callable[[NetQueue], None] | None = None
+    channel: int | None = None
     completed: int = 0
     progress_at: float = float("inf")
 
@@ -67,13 +73,18 @@ class Datapath:
         coalescing = (
             tun.offloads_tcp * _packet.COALESCE_TCP + tun.offloads_udp * _packet.COALESCE_UDP
         )
-        self._native = _packet.Datapath(tun.fileno(), self, coalescing, tap, dhcp)
+        self._native = _packet.Datapath(
+            tun.fileno(), tuple(tun.queues), self, coalescing, tap, dhcp
+        )
         with ExitStack() as stack:
             self.engine = stack.enter_context(
                 Engine(device, self._native.complete, **engine_options)
             )
             self.pd = stack.enter_context(device.alloc_pd())
-            self._source = self.engine.add_source(self._native.transmit, tun.fileno())
+            self._sources = [
+                self.engine.add_source(partial(self._native.transmit, channel), fd)
+                for channel, fd in enumerate(tun.queues)
+            ]
             stack.pop_all()
 
     def close(self) -> None:
@@ -110,8 +121,7 @@ class Datapath:
         self._native.hops.clear()
 
     def send(self, hop: Hop, read: bytes) -> None:
-        if not self._native.send(hop, read):
-            self._source.wake()
+        self._native.send(hop, read)
         self.engine.reap()
 
     def send_frame(self, hop: Hop, frame: bytes) -> None:
@@ -121,59 +131,112 @@ class Datapath:
     @property
     def is_sending(self) -> bool:
         """Whether a frame has been posted and has not yet left."""
-        pairs = (each.qp for each in list(self._queues.values()) if not each.queue.closed)
-        return any(qp.send_room < qp.max_send_wr for qp in pairs)
+        return any(qp.send_room < qp.max_send_wr for _, qp in self._senders())
 
     # Queues
 
-    def open_queue(
+    def open_datagram_queue(
+        self, qp: QueuePair, max_frame: int, gid: Gid, channel: int, on_failure: OnFailure
+    ) -> NetQueue:
+        """Gives a queue pair buffers. Only that of the first channel receives."""
+        receives, half = (0 if channel else qp.max_recv_wr), qp.max_send_wr * max_frame // 2
+        opened = self._open(
+            qp,
+            max_frame,
+            receives,
+            on_failure,
+            gid=gid,
+            frame_bytes=half // _CACHE_LINE * _CACHE_LINE,
+            read_bytes=half // _CACHE_LINE * _CACHE_LINE + _SPARE_READ_BYTES,
+        )
+        opened.channel = channel
+        self._native.send_datagrams_on(channel, opened.queue)
+        return opened.queue
+
+    def open_connected_queue(
         self,
         qp: QueuePair,
-        max_receive: int,
-        *,
-        gid: Gid | None = None,
-        on_failure: Callable[[NetQueue, str], None],
-        on_credits: Callable[[NetQueue], None] | None = None,
+        max_frame: int,
+        receives: int,
+        on_failure: OnFailure,
+        on_credits: Callable[[NetQueue], None],
     ) -> NetQueue:
-        """Gives a queue pair buffers, and posts its receives. Any thread may call this."""
-        slot_size = -(-max_receive // _CACHE_LINE) * _CACHE_LINE
-        sends, receives = qp.max_send_wr, qp.max_recv_wr
-        memory = mmap.mmap(-1, (sends + receives) * slot_size, mmap.MAP_PRIVATE)
-        region = self.pd.register(memory)
-        try:
-            number = next(self._numbers)
-            queue = NetQueue(number, qp, region, memory, slot_size, sends, receives, qp.qp_num, gid)
-        except BaseException:
-            qp.close()
-            region.close()
-            raise
-        self._queues[number] = _OpenQueue(queue, qp, region, on_failure, on_credits)
-        self._native.queues[number] = queue
-        return queue
+        """`receives` are posted, or with an SRQ only promised. Any thread may call this."""
+        opened = self._open(
+            qp,
+            max_frame,
+            0 if qp.srq else receives,
+            on_failure,
+            frame_bytes=_CONNECTED_FRAME_BYTES,
+            receives_offered=receives,
+        )
+        opened.on_credits = on_credits
+        if qp.srq:
+            self._native.on_srq[qp.qp_num] = opened.queue
+        return opened.queue
+
+    def open_srq(self, srq: SharedReceiveQueue, max_frame: int, on_failure: OnFailure) -> NetQueue:
+        return self._open(srq, max_frame, srq.max_wr, on_failure).queue
 
     def close_queue(self, queue: NetQueue) -> None:
-        """Closes its queue pair too."""
+        """Closes its queue pair or SRQ too."""
         queue.closed = True
-        if opened := self._queues.pop(queue.number, None):
-            del self._native.queues[queue.number]
-            self.flush_flows()  # or a hop would keep the queue's memory
-            opened.qp.close()
-            opened.region.close()
-            self._source.wake()
+        if not (opened := self._queues.pop(queue.number, None)):
+            return
+        del self._native.queues[queue.number]
+        if isinstance(opened.qp, QueuePair) and self._native.on_srq.get(opened.qp.qp_num) is queue:
+            del self._native.on_srq[opened.qp.qp_num]
+        if opened.channel is not None:
+            self._native.send_datagrams_on(opened.channel)
+        self.flush_flows()  # or a hop would keep the queue's memory
+        opened.qp.close()
+        opened.region.close()
+        for source in self._sources:
+            source.wake()
 
     def tx_watchdog(self, now: float) -> None:
         """Fails a queue that has stalled."""
-        for opened in list(self._queues.values()):
-            queue, qp = opened.queue, opened.qp
-            if queue.closed or qp.closed:
-                continue
-            outstanding = qp.max_send_wr - qp.send_room
+        for opened, qp in self._senders():
+            queue, outstanding = opened.queue, qp.max_send_wr - qp.send_room
             if queue.sent - outstanding != opened.completed or not outstanding:
                 opened.completed, opened.progress_at = queue.sent - outstanding, now
             elif now - opened.progress_at >= TX_TIMEOUT_SECONDS:
                 self.queue_failed(
                     queue, TimeoutError(f"no send finished in {TX_TIMEOUT_SECONDS:g} s")
                 )
+
+    def _senders(self) -> list[tuple[_OpenQueue, QueuePair]]:
+        return [
+            (opened, opened.qp)
+            for opened in list(self._queues.values())
+            if isinstance(opened.qp, QueuePair) and not (opened.queue.closed or opened.qp.closed)
+        ]
+
+    def _open(
+        self,
+        qp: QueuePair | SharedReceiveQueue,
+        max_frame: int,
+        receives: int,
+        on_failure: OnFailure,
+        **sending: Any,
+    ) -> _OpenQueue:
+        slot_size = -(-max_frame // _CACHE_LINE) * _CACHE_LINE
+        size = receives * slot_size + sending.get("frame_bytes", 0) + sending.get("read_bytes", 0)
+        if isinstance(qp, QueuePair):
+            sending |= {"send_slots": qp.max_send_wr, "qp_num": qp.qp_num}
+            size += qp.max_send_wr * HEADER_SIZE
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        region = self.pd.register(memory)
+        try:
+            number = next(self._numbers)
+            queue = NetQueue(number, qp, region, memory, slot_size, receives, **sending)
+        except BaseException:
+            qp.close()
+            region.close()
+            raise
+        opened = self._queues[number] = _OpenQueue(queue, qp, region, on_failure)
+        self._native.queues[number] = queue
+        return opened
 
     # Upcalls: see _packet.pyi
 
@@ -183,6 +246,9 @@ class Datapath:
 
     def rx_control(self, frame: bytes) -> None:
         self._defer(frame, self._rx_upcalls, _MAX_RX_UPCALLS, self._on_frame)
+
+    def wake(self, channel: int) -> None:
+        self._sources[channel].wake()
 
     def reap_sends(self) -> None:
         self.engine.reap()

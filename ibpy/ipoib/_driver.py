@@ -180,7 +180,7 @@ class Driver:
             raise LinkError(f"{device.name} has failed (DEVICE_FATAL); reset it, and start again")
         if event.type is EventType.CQ_ERR and event.subject in (engine.send_cq, engine.recv_cq):
             raise LinkError(f"a completion queue on {device.name} has failed (CQ_ERR)")
-        if datagram and event.type is EventType.QP_FATAL and event.subject is datagram.qp:
+        if datagram and event.type is EventType.QP_FATAL and event.subject in datagram.qps:
             self._restart("the queue pair failed (QP_FATAL)")
         elif event.port == device.port.number:
             self._log.debug("port event %s", event.type.name)

@@ -65,6 +65,7 @@ class Interface:
         listen: Where to take connections, as "HOST[:PORT]".
         layout, strategy, sender, budget: How completions are handled: see `ibpy.completion`.
         queue_depth: Datagram sends under way at once. Twice as many receives are posted.
+        queues: How many threads, each with a send queue of that depth, share the flows.
         offload: Whether the host may hand over, and take, many segments as one packet.
         capture: A pcap file to write every frame to.
 
@@ -94,6 +95,7 @@ class Interface:
         sender: str | Sender = DEFAULT_SENDER,
         budget: int = 64,
         queue_depth: int = _settings.DEFAULT_QUEUE_DEPTH,
+        queues: int = 1,
         offload: bool = True,
         capture: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -112,6 +114,7 @@ class Interface:
             peers=peers,
             listen=None if listen is None else _settings.parse_host_port(listen),
             queue_depth=in_range("queue_depth", queue_depth, _MIN_QUEUE_DEPTH, _MAX_QUEUE_DEPTH),
+            queues=in_range("queues", queues, 1, _settings.MAX_TUN_QUEUES),
         )
         self._log = Log(name)
         self._control = ControlThread(name, self._log)
@@ -209,7 +212,9 @@ class Interface:
             device = stack.enter_context(verbs.open(device))
         self._device = device
         _check_fit(device, settings)
-        netdev = stack.enter_context(closing(NetDevice(self.name, netns, offload=offload)))
+        netdev = stack.enter_context(
+            closing(NetDevice(self.name, netns, offload=offload, queues=settings.queues))
+        )
         self._capture = None if capture is None else stack.enter_context(closing(Capture(capture)))
 
         connections = MAX_QUEUES if settings.mode == "connected" else 0
@@ -221,7 +226,7 @@ class Interface:
             on_frame=lambda frame: self._driver.on_frame(frame),
             tap=self._tap if self._capture else None,
             dhcp=settings.dhcp,
-            send_depth=settings.queue_depth + connections * SEND_DEPTH,
+            send_depth=settings.queues * settings.queue_depth + connections * SEND_DEPTH,
             recv_depth=settings.queue_depth * RECEIVES_PER_SEND + connections * RECEIVE_DEPTH,
             on_error=self._control.fail,
             **handling,
@@ -261,6 +266,7 @@ class Interface:
             "layout": engine.layout.name,
             "strategy": engine.strategy.name,
             "sender": engine.sender.name,
+            "queues": self._settings.queues,
             "carrier": self.carrier,
             **self._driver.status(),
             "stats": self.stats(),

@@ -83,6 +83,7 @@ class Link:
                     pending,
                     log,
                     on_connected=self._on_connected,
+                    on_failure=on_failure,
                 )
                 stack.enter_context(closing(connected))
                 self.mtu = CONNECTED_MTU

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mmap import mmap
 from typing import Protocol, final
 
-from ibpy.verbs import Completions, Destination, MemoryRegion, QueuePair
+from ibpy.verbs import Completions, Destination, MemoryRegion, QueuePair, SharedReceiveQueue
 
 COALESCE_TCP: int
 COALESCE_UDP: int
@@ -16,6 +16,7 @@ TUNGETIFF: int
 TUNSETIFF: int
 TUNSETCARRIER: int
 TUNSETOFFLOAD: int
+TUNSETQUEUE: int
 
 def checksum(data: bytes, /) -> int:
     """The Internet checksum: 0 for data that already holds a right one."""
@@ -28,23 +29,27 @@ def coalesce(packets: tuple[bytes, ...], kinds: int, /) -> list[bytes]:
 
 @final
 class NetQueue:
-    """A queue pair and its buffers. Making one posts every receive.
+    """A queue pair or an SRQ, and its buffers. Making one posts every receive.
 
-    `memory` is what `region` registers, and the slot counts are the depths of the queues.
-    A datagram queue is given its own `qp_num` and `gid`; one without them is connected.
+    `memory` is what `region` registers: the receive slots, the bytes for frames, those for reads
+    from TUN, and a frame header for each send. A datagram queue is given its `gid`. A connected one
+    is given `receives_offered`, for which its peer gets credit. An SRQ has no `qp_num`.
     """
 
     def __new__(
         cls,
         number: int,
-        qp: QueuePair,
+        qp: QueuePair | SharedReceiveQueue,
         region: MemoryRegion,
         memory: mmap,
         slot_size: int,
-        send_slots: int,
         receive_slots: int,
+        send_slots: int = 0,
+        frame_bytes: int = 0,
+        read_bytes: int = 0,
         qp_num: int = 0,
         gid: bytes | None = None,
+        receives_offered: int = 0,
     ) -> NetQueue: ...
     @property
     def number(self) -> int: ...
@@ -78,6 +83,8 @@ class Upcalls(Protocol):
         """Its flow has no open hop that takes segments this long, or it is IGMP, say."""
     def rx_control(self, frame: bytes, /) -> None:
         """It is neighbour discovery, or not IP, or with `dhcp` it is for a DHCP client."""
+    def wake(self, channel: int, /) -> None:
+        """`transmit` has work for that channel."""
     def reap_sends(self) -> None:
         """Credit messages fill a send queue. A send CQ that raises no events must be polled."""
     def initial_credits_received(self, queue: NetQueue, /) -> None: ...
@@ -86,9 +93,12 @@ class Upcalls(Protocol):
 
 @final
 class Datapath:
+    """It writes to `tun`. Each of `channels` is a queue of that device to read, with a thread."""
+
     def __new__(
         cls,
         tun: int,
+        channels: tuple[int, ...],
         upcalls: Upcalls,
         coalescing: int,
         tap: Callable[[bytes, Hop | None], None] | None = None,
@@ -100,14 +110,22 @@ class Datapath:
     @property
     def queues(self) -> dict[int, NetQueue]:
         """By number."""
-    def transmit(self, chain: int, /) -> int:
-        """Moves a batch from TUN to the queues: a source for `ibpy.completion.Engine`."""
+    @property
+    def on_srq(self) -> dict[int, NetQueue]:
+        """Those that receive through an SRQ, by the number of their QP."""
+    def send_datagrams_on(self, channel: int, queue: NetQueue = ..., /) -> None:
+        """The channel uses this queue in place of a hop's own, and reads TUN into its memory."""
+    def transmit(self, channel: int, chain: int, /) -> int:
+        """Moves a batch from TUN to the queues: a source for `ibpy.completion.Engine`.
+
+        With several channels it also delivers a batch of that channel's flows to TUN.
+        """
     def complete(self, done: Completions, /) -> None:
         """Moves a batch from the queues to TUN: a handler for `ibpy.completion.Engine`."""
-    def send(self, hop: Hop, read: bytes, /) -> bool:
-        """Sends from any thread, and says whether all has gone.
+    def send(self, hop: Hop, read: bytes, /) -> None:
+        """Sends from any thread.
 
-        On a connected queue the rest waits for `transmit`. Otherwise it is dropped and counted.
+        What finds no room waits for `transmit` on a connected queue, and is otherwise dropped.
         """
     def send_frame(self, hop: Hop, frame: bytes, /) -> None: ...
     def counters(self) -> dict[str, int]: ...

@@ -20,6 +20,7 @@ DEFAULT_QUEUE_DEPTH = 512
 MIN_MTU = 68
 CONNECTED_MTU = 65520
 MAX_CONNECTIONS = 64
+MAX_TUN_QUEUES = 64
 
 
 class HostPort(NamedTuple):
@@ -46,6 +47,7 @@ class Settings:
     peers: tuple[HostPort, ...]
     listen: HostPort | None
     queue_depth: int
+    queues: int
 
 
 def parse_name(name: str) -> str:

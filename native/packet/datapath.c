@@ -30,14 +30,50 @@ int datapath_tap(struct datapath *path, const uint8_t *frame, size_t length, PyO
     return discard_result(PyObject_CallFunction(path->tap, "y#O", frame, (Py_ssize_t)length, hop));
 }
 
+int datapath_wake_channels(struct datapath *path)
+{
+    for (size_t i = 0; i < path->channel_count; i++) {
+        if (!path->channels[i].needs_wakeup)
+            continue;
+        path->channels[i].needs_wakeup = false;
+        if (discard_result(PyObject_CallMethod(path->upcalls, "wake", "n", (Py_ssize_t)i)) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int make_channels(struct datapath *path, PyObject *descriptors)
+{
+    Py_ssize_t count = PyTuple_Size(descriptors);
+    if (!count || !(path->channels = PyMem_Calloc(count, sizeof *path->channels))) {
+        PyErr_SetString(PyExc_ValueError,
+                        "a datapath needs at least one channel, and memory for it");
+        return -1;
+    }
+    path->channel_count = count;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if ((path->channels[i].tun = PyObject_AsFileDescriptor(PyTuple_GetItem(descriptors, i))) <
+            0)
+            return -1;
+    return 0;
+}
+
+static void clear_channel(struct channel *channel)
+{
+    Py_XDECREF((PyObject *)channel->datagrams);
+    Py_XDECREF((PyObject *)channel->backlog.owner);
+    for (struct batch *batch; (batch = channel->first_received); batch_free(batch))
+        channel->first_received = batch->next;
+}
+
 static PyObject *datapath_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"tun", "upcalls", "coalescing", "tap", "dhcp", NULL};
-    PyObject *upcalls, *tap = Py_None;
+    static char *names[] = {"tun", "channels", "upcalls", "coalescing", "tap", "dhcp", NULL};
+    PyObject *channels, *upcalls, *tap = Py_None;
     int tun, coalescing, dhcp = false;
 
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iOi|Op", names, &tun, &upcalls, &coalescing,
-                                     &tap, &dhcp))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iO!Oi|Op", names, &tun, &PyTuple_Type,
+                                     &channels, &upcalls, &coalescing, &tap, &dhcp))
         return NULL;
     struct datapath *path = (struct datapath *)PyType_GenericAlloc(type, 0);
     if (!path)
@@ -47,7 +83,8 @@ static PyObject *datapath_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     path->dhcp = dhcp;
     path->upcalls = Py_NewRef(upcalls);
     path->tap = tap == Py_None ? NULL : Py_NewRef(tap);
-    if (!(path->hops = PyDict_New()) || !(path->queues = PyDict_New()))
+    if (!(path->hops = PyDict_New()) || !(path->queues = PyDict_New()) ||
+        !(path->on_srq = PyDict_New()) || make_channels(path, channels) < 0)
         Py_CLEAR(path);
     return (PyObject *)path;
 }
@@ -59,6 +96,7 @@ static int datapath_traverse(PyObject *self, visitproc visit, void *arg)
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(path->hops);
     Py_VISIT(path->queues);
+    Py_VISIT(path->on_srq);
     Py_VISIT(path->upcalls);
     Py_VISIT(path->tap);
     return 0;
@@ -71,6 +109,7 @@ static void datapath_dealloc(PyObject *self)
     PyObject_GC_UnTrack(self);
     Py_XDECREF(path->hops);
     Py_XDECREF(path->queues);
+    Py_XDECREF(path->on_srq);
     Py_XDECREF(path->upcalls);
     Py_XDECREF(path->tap);
     for (struct queue *queue; (queue = path->congested); Py_DECREF(queue)) {
@@ -78,6 +117,9 @@ static void datapath_dealloc(PyObject *self)
         queue->closed = true;
         prune_deferred(queue);
     }
+    for (size_t i = 0; i < path->channel_count; i++)
+        clear_channel(&path->channels[i]);
+    PyMem_Free(path->channels);
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
@@ -90,8 +132,25 @@ static PyObject *datapath_counters(PyObject *self, PyObject *Py_UNUSED(nothing))
     return Py_BuildValue("{" COUNTERS(FORMAT) "}" COUNTERS(ITEM));
 }
 
+static PyObject *datapath_send_datagrams_on(PyObject *self, PyObject *args)
+{
+    struct datapath *path = (struct datapath *)self;
+    struct queue *queue = NULL;
+    Py_ssize_t index;
+
+    if (!PyArg_ParseTuple(args, "n|O!", &index, queue_type, &queue))
+        return NULL;
+    if ((size_t)index >= path->channel_count || (queue && queue->connected))
+        return PyErr_Format(PyExc_ValueError, "that needs a channel and a datagram queue");
+    struct queue *old = path->channels[index].datagrams;
+    path->channels[index].datagrams = (struct queue *)Py_XNewRef((PyObject *)queue);
+    Py_XDECREF((PyObject *)old);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
-    {"transmit", datapath_transmit, METH_O, NULL},
+    {"transmit", (PyCFunction)(void (*)(void))datapath_transmit, METH_FASTCALL, NULL},
+    {"send_datagrams_on", datapath_send_datagrams_on, METH_VARARGS, NULL},
     {"complete", datapath_complete, METH_O, NULL},
     {"send", datapath_send, METH_VARARGS, NULL},
     {"send_frame", datapath_send_frame, METH_VARARGS, NULL},
@@ -102,6 +161,7 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"hops", T_OBJECT, offsetof(struct datapath, hops), READONLY, NULL},
     {"queues", T_OBJECT, offsetof(struct datapath, queues), READONLY, NULL},
+    {"on_srq", T_OBJECT, offsetof(struct datapath, on_srq), READONLY, NULL},
     {0},
 };
 

@@ -125,7 +125,7 @@ static int add_constants(PyObject *module)
     return PyModule_AddIntMacro(module, COALESCE_TCP) ||
            PyModule_AddIntMacro(module, COALESCE_UDP) || PyModule_AddIntMacro(module, TUNGETIFF) ||
            PyModule_AddIntMacro(module, TUNSETIFF) || PyModule_AddIntMacro(module, TUNSETCARRIER) ||
-           PyModule_AddIntMacro(module, TUNSETOFFLOAD);
+           PyModule_AddIntMacro(module, TUNSETOFFLOAD) || PyModule_AddIntMacro(module, TUNSETQUEUE);
 }
 
 PyMODINIT_FUNC PyInit__packet(void)

@@ -25,24 +25,56 @@ void queue_unlock(struct queue *queue)
     pthread_mutex_unlock(&queue->tx_lock);
 }
 
+/* A full CQ makes the room seem less than it is, which only frees less. */
+static void reclaim(const struct queue *queue, struct byte_ring *bytes, size_t room)
+{
+    size_t outstanding = Py_MIN(queue->send_slots - Py_MIN(room, queue->send_slots), queue->sent);
+    byte_ring_reclaim(bytes, outstanding, (queue->sent - outstanding) % queue->send_slots);
+}
+
 Py_ssize_t queue_room(struct queue *queue)
 {
     Py_ssize_t room = ring->send_room(queue->qp);
     if (room < 0)
         return -1;
-    room = Py_MIN(room, (Py_ssize_t)queue->send_slots);
+    reclaim(queue, &queue->frames, room);
     if (!queue->connected)
         return room;
     return Py_MIN(Py_MAX(room - QUEUE_CREDIT_SLOTS, 0), (Py_ssize_t)queue->credits);
 }
 
+bool queue_claim(struct queue *queue, size_t index, size_t length, size_t *offset)
+{
+    size_t slot = (queue->sent + index) % queue->send_slots;
+
+    if (!byte_ring_has_room(&queue->frames, length))
+        return false;
+    *offset = byte_ring_offset(&queue->frames, queue->frames.head);
+    queue->frames.oldest_used[slot] = queue->frames.head;
+    queue->reads.oldest_used[slot] = queue->last_read;
+    byte_ring_advance(&queue->frames, length);
+    return true;
+}
+
+uint8_t *queue_begin_reading(struct queue *queue, size_t length)
+{
+    Py_ssize_t room = ring->send_room(queue->qp);
+    if (room < 0) {
+        PyErr_Clear(); /* the post will meet it again */
+        return NULL;
+    }
+    reclaim(queue, &queue->reads, room);
+    if (!byte_ring_has_room(&queue->reads, length))
+        return NULL;
+    queue->last_read = queue->reads.head;
+    return queue_bytes(queue, byte_ring_offset(&queue->reads, queue->last_read));
+}
+
 static int post(struct queue *queue, struct ring_send *sends, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        size_t slot = (queue->sent + i) % queue->send_slots;
-        sends[i].wr_id = queue_wr_id(queue, slot);
-        sends[i].spans[0].offset = slot * queue->slot_size;
-        sends[i].inlined = sends[i].spans[0].length <= MAX_INLINE;
+        sends[i].wr_id = queue_wr_id(queue, 0);
+        sends[i].inlined = sends[i].spans[0].length + sends[i].spans[1].length <= MAX_INLINE;
         sends[i].signaled = i + 1 == count;
     }
     queue->sent += count;
@@ -59,14 +91,9 @@ int queue_post(struct queue *queue, struct ring_send *sends, size_t count, size_
     return 0;
 }
 
-static size_t window(const struct queue *queue)
-{
-    return queue->receive_slots - CREDIT_RECEIVES;
-}
-
 bool queue_credits_due(const struct queue *queue)
 {
-    return queue->credits_to_return > window(queue) / CREDIT_RECEIVES;
+    return queue->credits_to_return > queue->window / CREDIT_RECEIVES;
 }
 
 int queue_return_credits(struct queue *queue)
@@ -77,11 +104,14 @@ int queue_return_credits(struct queue *queue)
     if (room <= 0)
         return room; /* retried at the next send completion */
 
-    uint8_t *frame = queue_slot(queue, queue->sent % queue->send_slots);
+    size_t slot = queue->sent % queue->send_slots;
+    size_t offset = queue->reads.offset + queue->reads.size + slot * FRAME_HEADER_SIZE;
+    uint8_t *frame = queue_bytes(queue, offset);
+    queue->frames.oldest_used[slot] = queue->frames.head;
     store16(frame, FRAME_CREDIT);
     store16(frame + 2, queue->credits_to_return);
     queue->credits_to_return = 0;
-    return post(queue, &(struct ring_send){.spans[0].length = FRAME_HEADER_SIZE}, 1);
+    return post(queue, &(struct ring_send){.spans[0] = {offset, FRAME_HEADER_SIZE}}, 1);
 }
 
 static int post_every_receive(struct queue *queue)
@@ -92,7 +122,7 @@ static int post_every_receive(struct queue *queue)
         return -1;
     }
     for (size_t i = 0; i < queue->receive_slots; i++)
-        receives[i] = queue_receive(queue, queue->send_slots + i);
+        receives[i] = queue_receive(queue, i);
     int result = ring->post_receives(queue->qp, queue->region, receives, queue->receive_slots);
     PyMem_Free(receives);
     return result;
@@ -105,17 +135,19 @@ static bool within(Py_ssize_t value, Py_ssize_t low, Py_ssize_t high)
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"number",    "qp",         "region",        "memory",
-                            "slot_size", "send_slots", "receive_slots", "qp_num",
-                            "gid",       NULL};
+    static char *names[] = {
+        "number",     "qp",          "region",     "memory", "slot_size", "receive_slots",
+        "send_slots", "frame_bytes", "read_bytes", "qp_num", "gid",       "receives_offered",
+        NULL};
     PyObject *qp, *region, *memory;
-    Py_ssize_t slot_size, send_slots, receive_slots, gid_size = 0;
+    Py_ssize_t slot_size, receive_slots, send_slots = 0, frame_bytes = 0, read_bytes = 0;
+    Py_ssize_t gid_size = 0, receives_offered = 0;
     unsigned number, qp_num = 0;
     const char *gid = NULL;
 
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "IOOOnnn|Iz#", names, &number, &qp, &region,
-                                     &memory, &slot_size, &send_slots, &receive_slots, &qp_num,
-                                     &gid, &gid_size))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "IOOOnn|nnnIz#n", names, &number, &qp, &region,
+                                     &memory, &slot_size, &receive_slots, &send_slots, &frame_bytes,
+                                     &read_bytes, &qp_num, &gid, &gid_size, &receives_offered))
         return NULL;
     struct queue *queue = (struct queue *)PyType_GenericAlloc(type, 0);
     if (!queue)
@@ -123,16 +155,29 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     pthread_mutex_init(&queue->tx_lock, NULL);
     if (PyObject_GetBuffer(memory, &queue->memory, PyBUF_WRITABLE) < 0)
         goto fail;
-    if (!within(slot_size, GRH_SIZE, MAX_SLOT_SIZE) ||
-        !within(send_slots, QUEUE_CREDIT_SLOTS + 1, MAX_SLOTS) ||
-        !within(receive_slots, CREDIT_RECEIVES + 1, MAX_SLOTS) ||
-        (send_slots + receive_slots) * slot_size > queue->memory.len ||
-        (gid && gid_size != sizeof queue->gid)) {
+    Py_ssize_t size = queue->memory.len;
+    if (!within(slot_size, GRH_SIZE, MAX_SLOT_SIZE) || !within(receive_slots, 0, MAX_SLOTS) ||
+        !within(send_slots, qp_num ? QUEUE_CREDIT_SLOTS + 1 : 0, MAX_SLOTS) ||
+        !within(frame_bytes, qp_num ? slot_size : 0, size) ||
+        !within(read_bytes, gid != NULL, size) ||
+        receive_slots * slot_size + frame_bytes + read_bytes + send_slots * FRAME_HEADER_SIZE >
+            size ||
+        (gid ? gid_size != sizeof queue->gid : qp_num && receives_offered <= CREDIT_RECEIVES)) {
         PyErr_SetString(PyExc_ValueError,
-                        "a queue needs slots that fit its memory, and a whole GID");
+                        "a queue needs parts that fit its memory, and a whole GID or a window");
+        goto fail;
+    }
+    uint64_t *positions = PyMem_Calloc(2 * send_slots, sizeof *positions);
+    if (!positions) {
+        PyErr_NoMemory();
         goto fail;
     }
 
+    size_t start = receive_slots * slot_size;
+    queue->frames = (struct byte_ring){start, frame_bytes, .oldest_used = positions};
+    queue->reads =
+        (struct byte_ring){start + frame_bytes, read_bytes, .oldest_used = positions + send_slots};
+    queue->window = receives_offered - CREDIT_RECEIVES;
     queue->number = number;
     queue->qp = Py_NewRef(qp);
     queue->region = Py_NewRef(region);
@@ -143,7 +188,7 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     queue->connected = !gid;
     if (gid)
         memcpy(queue->gid, gid, sizeof queue->gid);
-    if (post_every_receive(queue) == 0)
+    if (!receive_slots || post_every_receive(queue) == 0)
         return (PyObject *)queue;
 fail:
     Py_DECREF(queue);
@@ -161,6 +206,7 @@ static void queue_dealloc(PyObject *self)
 {
     struct queue *queue = (struct queue *)self;
     PyBuffer_Release(&queue->memory);
+    PyMem_Free(queue->frames.oldest_used);
     Py_XDECREF(queue->qp);
     Py_XDECREF(queue->region);
     pthread_mutex_destroy(&queue->tx_lock);
@@ -171,7 +217,7 @@ static PyObject *queue_grant_credits(PyObject *self, PyObject *Py_UNUSED(nothing
 {
     struct queue *queue = (struct queue *)self;
     queue_lock(queue);
-    queue->credits_to_return += window(queue);
+    queue->credits_to_return += queue->window;
     int result = queue_return_credits(queue);
     queue_unlock(queue);
     return result < 0 ? NULL : Py_NewRef(Py_None);
@@ -210,7 +256,7 @@ static PyObject *hop_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!n|O", names, queue_type, &queue, &mtu,
                                      &destination))
         return NULL;
-    if (!within(mtu, IPV4_SIZE, queue->slot_size - FRAME_HEADER_SIZE))
+    if (is_srq(queue) || !within(mtu, IPV4_SIZE, queue->slot_size - FRAME_HEADER_SIZE))
         return PyErr_Format(PyExc_ValueError, "an MTU of %zd does not fit the queue's slots", mtu);
     struct hop *hop = (struct hop *)PyType_GenericAlloc(type, 0);
     if (hop) {

@@ -1,6 +1,9 @@
 /* From the wire to TUN: sort a batch of completions, check and coalesce the IP packets, write them,
  * post the buffers again. Several threads may be here at once, so all scratch space is on the
- * stack. The GIL is released from the first checksum to the last write. */
+ * stack. The GIL is released from the first checksum to the last write.
+ *
+ * With several channels, the thread that polls only sorts. Each flow's packets then wait in one
+ * channel, whose thread does the rest. */
 #include "datapath.h"
 
 #include <netinet/icmp6.h>
@@ -9,21 +12,16 @@
 
 enum { YIELD_THRESHOLD = 16 }; /* packets in one batch */
 
-/* Completions of one queue, in the order polled. */
-struct batch {
-    struct queue *queue;
-    struct ring_receive receives[BATCH];
-    struct iovec packets[BATCH];
-    size_t receive_count, packet_count;
-    size_t credits, credit_frames;
-};
-
-static bool is_own_multicast(const struct queue *queue, const struct ring_completion *done,
-                             const uint8_t *grh)
+static bool is_own_multicast(const struct datapath *path, const struct queue *queue,
+                             const struct ring_completion *done, const uint8_t *grh)
 {
     static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
+    bool is_ours = done->src_qp == queue->qp_num;
 
-    if (done->src_qp != queue->qp_num || !(done->flags & RING_WC_GRH))
+    for (size_t i = 1; i < path->channel_count; i++)
+        is_ours |=
+            path->channels[i].datagrams && path->channels[i].datagrams->qp_num == done->src_qp;
+    if (!is_ours || !(done->flags & RING_WC_GRH))
         return false;
     return !memcmp(grh + GRH_SOURCE_GID, queue->gid, sizeof queue->gid) ||
            (!memcmp(queue->gid, ipv4_prefix, sizeof ipv4_prefix) &&
@@ -40,6 +38,69 @@ static int hand_up(struct datapath *path, const uint8_t *frame, size_t length)
 {
     return discard_result(
         PyObject_CallMethod(path->upcalls, "rx_control", "y#", frame, (Py_ssize_t)length));
+}
+
+/* Of the addresses, and of the ports of what is not a fragment. */
+static uint32_t flow_hash(const uint8_t *ip, size_t length)
+{
+    const uint32_t golden_ratio = 0x9e3779b1;
+    uint32_t hash = 0;
+
+    if (!ip_header_fits(ip, length))
+        return 0;
+    for (size_t i = 0; i < 2 * ip_address_size(ip); i += 4)
+        hash = (hash ^ load32(ip_source(ip) + i)) * golden_ratio;
+    bool has_ports = ip_protocol(ip) == IPPROTO_TCP || ip_protocol(ip) == IPPROTO_UDP;
+    if (has_ports && !ip_is_fragment(ip) && length >= ip_header_size(ip) + 4)
+        hash = (hash ^ load32(ip + ip_header_size(ip))) * golden_ratio;
+    return (hash ^ hash >> 16) * golden_ratio;
+}
+
+static void batch_init(struct batch *batch, struct queue *queue, struct queue *buffers)
+{
+    batch->queue = queue;
+    batch->buffers = buffers;
+    batch->receive_count = batch->packet_count = batch->credits = batch->credit_frames = 0;
+    batch->next = NULL;
+}
+
+void batch_free(struct batch *batch)
+{
+    Py_DECREF(batch->queue);
+    Py_DECREF(batch->buffers);
+    PyMem_Free(batch);
+}
+
+/* The batch in which a packet is to wait: one in its flow's channel, or else the poller's own. */
+static struct batch *batch_for(struct datapath *path, struct batch *own, const uint8_t *ip,
+                               size_t length)
+{
+    if (path->channel_count == 1)
+        return own;
+    struct channel *channel =
+        &path->channels[(uint64_t)flow_hash(ip, length) * path->channel_count >> 32];
+    struct batch *last = channel->first_received ? channel->last_received : NULL;
+    if (last && last->queue == own->queue && last->receive_count < BATCH)
+        return last;
+
+    struct batch *next = PyMem_Malloc(sizeof *next);
+    if (!next)
+        return own;
+    batch_init(next, own->queue, own->buffers);
+    Py_INCREF((PyObject *)own->queue);
+    Py_INCREF((PyObject *)own->buffers);
+    *(last ? &last->next : &channel->first_received) = next;
+    channel->needs_wakeup |= !last;
+    return channel->last_received = next;
+}
+
+/* Its buffer, which is the last in `own`, goes with it. */
+static void add_packet(struct datapath *path, struct batch *own, const uint8_t *ip, size_t length)
+{
+    struct ring_receive buffer = own->receives[--own->receive_count];
+    struct batch *batch = batch_for(path, own, ip, length);
+    batch->receives[batch->receive_count++] = buffer;
+    batch->packets[batch->packet_count++] = (struct iovec){(void *)ip, length};
 }
 
 static int receive_frame(struct datapath *path, struct batch *batch, const uint8_t *frame,
@@ -71,7 +132,7 @@ static int receive_frame(struct datapath *path, struct batch *batch, const uint8
     else if (path->dhcp && is_ipv4(ip) && is_udp_to(ip, ip_size, DHCP_CLIENT_PORT))
         return hand_up(path, frame, length);
     else
-        batch->packets[batch->packet_count++] = (struct iovec){(void *)ip, ip_size};
+        add_packet(path, batch, ip, ip_size);
     return 0;
 }
 
@@ -81,19 +142,23 @@ static int handle_completion(struct datapath *path, struct batch *batch,
     struct queue *queue = batch->queue;
     size_t slot = (uint32_t)done->wr_id, length = done->byte_len;
 
+    bool is_receive = done->flags & RING_WC_RECEIVE && slot < batch->buffers->receive_slots;
+    if (is_receive)
+        batch->receives[batch->receive_count++] = queue_receive(batch->buffers, slot);
+    if (is_srq(queue))
+        return 0; /* its connection has gone, but the others need the buffer */
     if (done->status)
         return datapath_fail_queue(path, queue, done->status);
-    if (!(done->flags & RING_WC_RECEIVE) || slot >= queue->send_slots + queue->receive_slots)
+    if (!is_receive)
         return 0;
-    batch->receives[batch->receive_count++] = queue_receive(queue, slot);
 
-    const uint8_t *buffer = queue_slot(queue, slot);
+    const uint8_t *buffer = queue_bytes(batch->buffers, slot * batch->buffers->slot_size);
     size_t skipped = queue->connected ? 0 : GRH_SIZE;
-    if (length < skipped || length > queue->slot_size) {
+    if (length < skipped || length > batch->buffers->slot_size) {
         path->counters.drop_bad_length++;
         return 0;
     }
-    if (!queue->connected && is_own_multicast(queue, done, buffer))
+    if (!queue->connected && is_own_multicast(path, queue, done, buffer))
         return 0;
     return receive_frame(path, batch, buffer + skipped, length - skipped);
 }
@@ -157,24 +222,55 @@ static int update_credits(struct datapath *path, const struct batch *batch)
         PyObject_CallMethod(path->upcalls, "initial_credits_received", "O", queue));
 }
 
-static int handle(struct datapath *path, struct queue *queue, const struct ring_completion *done,
-                  size_t count)
+static int finish(struct datapath *path, const struct batch *batch)
 {
+    struct queue *queue = batch->queue, *buffers = batch->buffers;
+
+    if (batch->packet_count)
+        write_to_tun(path, batch);
+    if (batch->receive_count && !buffers->closed &&
+        ring->post_receives(buffers->qp, buffers->region, batch->receives, batch->receive_count) <
+            0)
+        return datapath_fail_queue(path, buffers, 0);
+    return queue->connected && !queue->closed && !is_srq(queue) ? update_credits(path, batch) : 0;
+}
+
+int datapath_deliver(struct datapath *path, struct channel *channel)
+{
+    struct batch *batch = channel->first_received;
+    if (!batch)
+        return 0;
+    channel->first_received = batch->next;
+    int result = finish(path, batch);
+    batch_free(batch);
+    return result < 0 ? -1 : channel->first_received != NULL;
+}
+
+/* A new reference, or NULL once the queue is closed. */
+static struct queue *look_up(PyObject *queues, uint32_t number)
+{
+    PyObject *key = PyLong_FromUnsignedLong(number);
+    PyObject *found = key ? PyDict_GetItem(queues, key) : NULL;
+    Py_XDECREF(key);
+    return found && Py_IS_TYPE(found, queue_type) ? (struct queue *)Py_NewRef(found) : NULL;
+}
+
+/* Completions that agree in their queue number and their QP. */
+static int handle(struct datapath *path, const struct ring_completion *done, size_t count)
+{
+    struct queue *buffers = look_up(path->queues, done->wr_id >> 32);
+    struct queue *user = buffers && is_srq(buffers) ? look_up(path->on_srq, done->qp_num) : NULL;
+    int result = PyErr_Occurred() ? -1 : 0;
     struct batch batch;
 
-    batch.queue = queue;
-    batch.receive_count = batch.packet_count = batch.credits = batch.credit_frames = 0;
-    for (size_t i = 0; i < count; i++)
-        if (handle_completion(path, &batch, &done[i]) < 0)
-            return -1;
-    if (batch.packet_count)
-        write_to_tun(path, &batch);
-    if (queue->closed)
-        return 0;
-    if (batch.receive_count &&
-        ring->post_receives(queue->qp, queue->region, batch.receives, batch.receive_count) < 0)
-        return datapath_fail_queue(path, queue, 0);
-    return queue->connected ? update_credits(path, &batch) : 0;
+    batch_init(&batch, user ? user : buffers, buffers);
+    for (size_t i = 0; buffers && i < count && result == 0; i++)
+        result = handle_completion(path, &batch, &done[i]);
+    if (buffers && result == 0)
+        result = datapath_wake_channels(path) < 0 ? -1 : finish(path, &batch);
+    Py_XDECREF((PyObject *)user);
+    Py_XDECREF((PyObject *)buffers);
+    return result;
 }
 
 PyObject *datapath_complete(PyObject *self, PyObject *completions)
@@ -190,24 +286,13 @@ PyObject *datapath_complete(PyObject *self, PyObject *completions)
             return NULL;
         if (start >= total)
             return Py_NewRef(Py_None);
-        uint32_t number = all[start].wr_id >> 32;
         for (count = 0; count < Py_MIN(BATCH, total - start); count++) {
-            if (all[start + count].wr_id >> 32 != number)
+            const struct ring_completion *next = &all[start + count];
+            if (next->wr_id >> 32 != all[start].wr_id >> 32 || next->qp_num != all[start].qp_num)
                 break;
-            done[count] = all[start + count];
+            done[count] = *next;
         }
-
-        PyObject *key = PyLong_FromUnsignedLong(number);
-        if (!key)
-            return NULL;
-        PyObject *queue =
-            Py_XNewRef(PyDict_GetItem(path->queues, key)); /* none once it is closed */
-        Py_DECREF(key);
-        int result = queue && Py_IS_TYPE(queue, queue_type)
-                         ? handle(path, (struct queue *)queue, done, count)
-                         : 0;
-        Py_XDECREF(queue);
-        if (result < 0)
+        if (handle(path, done, count) < 0)
             return NULL;
     }
 }

@@ -73,13 +73,18 @@ static size_t write_whole(const struct tx_packet *packet, uint8_t *out)
     return packet->length;
 }
 
-size_t tx_packet_write(const struct tx_packet *packet, size_t segment, uint8_t *out)
+void tx_packet_finish(const struct tx_packet *packet, uint8_t *ip)
+{
+    size_t start = packet->offload.checksum_start;
+    if (packet->offload.flags & OFFLOAD_NEEDS_CHECKSUM)
+        store_checksum(&packet->offload, ip, checksum_sum(ip + start, packet->length - start));
+}
+
+/* Returns the payload, which it has copied behind the headers if it was asked to. */
+static struct iovec write_segment(const struct tx_packet *packet, size_t segment, uint8_t *out,
+                                  bool copy)
 {
     const struct offload_header *offload = &packet->offload;
-
-    if (offload->kind == OFFLOAD_NONE)
-        return write_whole(packet, out);
-
     bool last = segment + 1 == packet->segments;
     size_t headers = packet->headers_size, start = offload->checksum_start;
     size_t skipped = segment * offload->segment_size;
@@ -100,7 +105,21 @@ size_t tx_packet_write(const struct tx_packet *packet, size_t segment, uint8_t *
     /* The checksum field holds the pseudo-header of the whole packet: swap its length for ours. */
     uint64_t sum = (uint16_t)~checksum_fold(packet->length - start) + (length - start);
     sum += checksum_sum(transport, headers - start);
-    sum += checksum_copy(out + headers, packet->ip + headers + skipped, length - headers);
+    const uint8_t *payload = packet->ip + headers + skipped;
+    size_t size = length - headers;
+    sum += copy ? checksum_copy(out + headers, payload, size) : checksum_sum(payload, size);
     store_checksum(offload, out, sum);
-    return length;
+    return (struct iovec){(void *)payload, size};
+}
+
+size_t tx_packet_write(const struct tx_packet *packet, size_t segment, uint8_t *out)
+{
+    if (!is_segmented(packet))
+        return write_whole(packet, out);
+    return packet->headers_size + write_segment(packet, segment, out, true).iov_len;
+}
+
+struct iovec tx_packet_write_headers(const struct tx_packet *packet, size_t segment, uint8_t *out)
+{
+    return write_segment(packet, segment, out, false);
 }

@@ -3,6 +3,8 @@
 
 #include "wire.h"
 
+#include <sys/uio.h>
+
 enum { TUN_MAX_READ = sizeof(struct offload_header) + IPV6_SIZE + IP_MAX_LENGTH };
 
 /* One read from TUN. It points into the buffer that was read. */
@@ -18,5 +20,16 @@ struct tx_packet {
 /* False if the offload header and the packet do not agree. */
 bool tx_packet_parse(struct tx_packet *, const uint8_t *read, size_t length);
 
+static inline bool is_segmented(const struct tx_packet *packet)
+{
+    return packet->offload.kind != OFFLOAD_NONE;
+}
+
 /* Writes one segment as an IP packet, and returns its length: at most `segment_length`. */
 size_t tx_packet_write(const struct tx_packet *, size_t segment, uint8_t *out);
+
+/* For a segmented packet: writes only that segment's headers, and returns its payload. */
+struct iovec tx_packet_write_headers(const struct tx_packet *, size_t segment, uint8_t *out);
+
+/* For any other: finishes the checksum in `ip`, which is the packet itself. */
+void tx_packet_finish(const struct tx_packet *, uint8_t *ip);

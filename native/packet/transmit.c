@@ -1,103 +1,12 @@
-/* From TUN to the wire: read a batch, look up each packet's hop, segment the packets into a queue's
- * send slots, post. The GIL is released for the reads, for long copies and in the post. */
-#include "datapath.h"
+/* From TUN to the wire: read a batch, look up each packet's hop, segment the packets, post.
+ * The GIL is released for the reads, for long checksums and in the post. */
+#include "burst.h"
 
 #include <errno.h>
 #include <netinet/in.h>
-#include <string.h>
 #include <unistd.h>
 
 enum transmit { FAILED = -1, IDLE, MORE, FULL, PARTLY_FULL }; /* as ibpy.completion.Transmit */
-
-enum { MAX_BYTES_WITH_GIL = 16 << 10 };
-
-/* Frames for one queue, planned with the GIL and the queue's lock held, and written without the
- * GIL. Each holds a reference to its hop. */
-struct burst {
-    struct queue *queue;
-    size_t room, count, bytes;
-    struct {
-        const struct tx_packet *packet;
-        size_t segment;
-        struct hop *hop;
-    } frames[BATCH];
-};
-
-/* Takes the queue's lock. A queue that has failed has no room. */
-static int burst_begin(struct datapath *path, struct burst *burst, struct queue *queue)
-{
-    queue_lock(queue);
-    Py_ssize_t room = queue->closed ? 0 : queue_room(queue);
-    burst->queue = queue;
-    burst->room = room < 0 ? 0 : Py_MIN(room, BATCH);
-    burst->count = burst->bytes = 0;
-    if (room < 0 && datapath_fail_queue(path, queue, 0) < 0) {
-        queue_unlock(queue);
-        return -1;
-    }
-    return 0;
-}
-
-/* Adds segments from `*segment` on while there is room, and says whether the packet is finished. */
-static bool burst_add(struct burst *burst, const struct tx_packet *packet, size_t *segment,
-                      struct hop *hop)
-{
-    for (; *segment < packet->segments && burst->count < burst->room; ++*segment) {
-        burst->frames[burst->count].packet = packet;
-        burst->frames[burst->count].segment = *segment;
-        burst->frames[burst->count++].hop = (struct hop *)Py_NewRef((PyObject *)hop);
-        burst->bytes += packet->segment_length;
-        hop->packets++;
-    }
-    return *segment == packet->segments;
-}
-
-static uint8_t *burst_slot(const struct burst *burst, size_t index)
-{
-    return queue_slot(burst->queue, (burst->queue->sent + index) % burst->queue->send_slots);
-}
-
-static void burst_write(const struct burst *burst, struct ring_send *sends)
-{
-    PyThreadState *thread = burst->bytes >= MAX_BYTES_WITH_GIL ? PyEval_SaveThread() : NULL;
-    for (size_t i = 0; i < burst->count; i++) {
-        const struct tx_packet *packet = burst->frames[i].packet;
-        uint8_t *frame = burst_slot(burst, i);
-        store32(frame, (uint32_t)(is_ipv4(packet->ip) ? FRAME_IPV4 : FRAME_IPV6) << 16);
-        size_t length =
-            tx_packet_write(packet, burst->frames[i].segment, frame + FRAME_HEADER_SIZE);
-        sends[i] = (struct ring_send){.spans[0].length = FRAME_HEADER_SIZE + length};
-    }
-    if (thread)
-        PyEval_RestoreThread(thread);
-}
-
-/* Posts the frames that were written, and gives up the lock and the references. */
-static int burst_end(struct datapath *path, struct burst *burst, struct ring_send *sends,
-                     size_t chain)
-{
-    size_t bytes = 0;
-    int result = 0;
-
-    for (size_t i = 0; i < burst->count && result == 0; i++) {
-        struct hop *hop = burst->frames[i].hop;
-        sends[i].destination = hop->destination;
-        bytes += sends[i].spans[0].length;
-        result =
-            datapath_tap(path, burst_slot(burst, i), sends[i].spans[0].length, (PyObject *)hop);
-    }
-    if (result == 0 && queue_post(burst->queue, sends, burst->count, chain) < 0) {
-        path->counters.drop_send_failed += burst->count;
-        result = datapath_fail_queue(path, burst->queue, 0);
-    } else if (result == 0) {
-        path->counters.tx_packets += burst->count;
-        path->counters.tx_bytes += bytes;
-    }
-    queue_unlock(burst->queue);
-    for (size_t i = 0; i < burst->count; i++)
-        Py_DECREF(burst->frames[i].hop);
-    return result;
-}
 
 static void count_unsent(struct datapath *path, const struct queue *queue, size_t frames)
 {
@@ -117,13 +26,13 @@ static void defer_or_drop(struct datapath *path, struct hop *hop, const struct t
     } else if (!was_congested) {
         queue->next_congested = path->congested;
         path->congested = (struct queue *)Py_NewRef((PyObject *)queue);
+        path->channels[0].needs_wakeup = true;
     }
 }
 
 /* Sends a burst of a queue's deferred packets. Returns MORE if there was room. */
 static enum transmit send_deferred(struct datapath *path, struct queue *queue, size_t chain)
 {
-    struct ring_send sends[BATCH];
     struct burst burst;
 
     if (burst_begin(path, &burst, queue) < 0)
@@ -131,8 +40,7 @@ static enum transmit send_deferred(struct datapath *path, struct queue *queue, s
     for (struct deferred *next = queue->deferred; next; next = next->next)
         if (!burst_add(&burst, &next->packet, &next->segment, next->hop))
             break;
-    burst_write(&burst, sends);
-    return burst_end(path, &burst, sends, chain) < 0 ? FAILED : burst.count ? MORE : IDLE;
+    return burst_end(path, &burst, chain) < 0 ? FAILED : burst.count ? MORE : IDLE;
 }
 
 /* Gives each congested queue a turn. Only this takes a queue off the list; while the GIL is
@@ -197,27 +105,49 @@ static void backlog_advance(struct backlog *backlog)
     backlog->next_segment = 0;
 }
 
-/* Returns MORE if the backlog filled up before TUN was empty. */
-static enum transmit backlog_fill(struct datapath *path)
+/* Reads go straight into the memory of the channel's datagram queue, if that has room. A tap wants
+ * each frame in one piece. */
+static uint8_t *place_for_reads(struct datapath *path, struct channel *channel)
 {
-    struct backlog *backlog = &path->backlog;
+    struct backlog *backlog = &channel->backlog;
+    uint8_t *place = NULL;
+
+    Py_CLEAR(backlog->owner);
+    if (path->tap || !channel->datagrams)
+        return backlog->bytes;
+    backlog->owner = (struct queue *)Py_NewRef((PyObject *)channel->datagrams);
+    queue_lock(backlog->owner);
+    place = queue_begin_reading(backlog->owner, BACKLOG_SIZE);
+    queue_unlock(backlog->owner);
+    if (!place)
+        Py_CLEAR(backlog->owner);
+    return place ? place : backlog->bytes;
+}
+
+/* Returns MORE if the backlog filled up before TUN was empty. */
+static enum transmit backlog_fill(struct datapath *path, struct channel *channel)
+{
+    struct backlog *backlog = &channel->backlog;
+    uint8_t *bytes = place_for_reads(path, channel);
     size_t used = 0, reads = 0, good = 0;
     int error = 0;
 
     Py_BEGIN_ALLOW_THREADS
     for (; reads < BATCH && BACKLOG_SIZE - used >= TUN_MAX_READ; reads++) {
-        ssize_t length = read(path->tun, backlog->bytes + used, TUN_MAX_READ);
+        ssize_t length = read(channel->tun, bytes + used, TUN_MAX_READ);
         if (length < 0) {
             error = errno;
             break;
         }
-        if (tx_packet_parse(&backlog->packets[good], backlog->bytes + used, length)) {
+        if (tx_packet_parse(&backlog->packets[good], bytes + used, length)) {
             good++;
             used += length;
         }
     }
     Py_END_ALLOW_THREADS
 
+    if (backlog->owner)
+        byte_ring_advance(&backlog->owner->reads, used);
     backlog->count = good;
     backlog->next = backlog->next_segment = 0;
     path->counters.tun_reads += reads;
@@ -230,12 +160,16 @@ static enum transmit backlog_fill(struct datapath *path)
     return error ? IDLE : MORE;
 }
 
-/* Sends packets of the backlog, from the next one on, while their hops share `first`'s queue. */
-static enum transmit backlog_send(struct datapath *path, struct hop *first, size_t chain)
+static struct queue *queue_for(const struct channel *channel, const struct hop *hop)
 {
-    struct backlog *backlog = &path->backlog;
-    struct queue *queue = first->queue;
-    struct ring_send sends[BATCH];
+    return hop->queue->connected || !channel->datagrams ? hop->queue : channel->datagrams;
+}
+
+/* Sends packets of the backlog, from the next one on, while their hops share `first`'s queue. */
+static enum transmit backlog_send(struct datapath *path, struct channel *channel, struct hop *first,
+                                  struct queue *queue, size_t chain)
+{
+    struct backlog *backlog = &channel->backlog;
     struct burst burst;
 
     if (!queue->deferred) {
@@ -244,13 +178,12 @@ static enum transmit backlog_send(struct datapath *path, struct hop *first, size
         while (backlog->next < backlog->count && burst.count < burst.room) {
             const struct tx_packet *packet = &backlog->packets[backlog->next];
             struct hop *hop = find_hop(path, packet);
-            if (!hop || hop->queue != queue)
+            if (!hop || queue_for(channel, hop) != queue)
                 break;
             if (burst_add(&burst, packet, &backlog->next_segment, hop))
                 backlog_advance(backlog);
         }
-        burst_write(&burst, sends);
-        if (burst_end(path, &burst, sends, chain) < 0)
+        if (burst_end(path, &burst, chain) < 0)
             return FAILED;
         if (burst.room)
             return MORE;
@@ -262,69 +195,87 @@ static enum transmit backlog_send(struct datapath *path, struct hop *first, size
     return MORE;
 }
 
-static enum transmit backlog_upcall(struct datapath *path)
+static enum transmit backlog_upcall(struct datapath *path, struct backlog *backlog)
 {
-    const struct tx_packet *packet = &path->backlog.packets[path->backlog.next];
+    const struct tx_packet *packet = &backlog->packets[backlog->next];
     size_t header = sizeof packet->offload;
 
-    if (path->backlog.next_segment) { /* its hop went away half way through */
-        path->counters.drop_send_failed += packet->segments - path->backlog.next_segment;
-        backlog_advance(&path->backlog);
+    if (backlog->next_segment) { /* its hop went away half way through */
+        path->counters.drop_send_failed += packet->segments - backlog->next_segment;
+        backlog_advance(backlog);
         return MORE;
     }
-    backlog_advance(&path->backlog);
+    backlog_advance(backlog);
     PyObject *result = PyObject_CallMethod(path->upcalls, "tx_miss", "y#n", packet->ip - header,
                                            (Py_ssize_t)(header + packet->length),
                                            (Py_ssize_t)packet->segment_length);
     return discard_result(result) < 0 ? FAILED : MORE;
 }
 
-static enum transmit serve_tun(struct datapath *path, size_t chain)
+static enum transmit serve_next(struct datapath *path, struct channel *channel, size_t chain)
 {
-    struct backlog *backlog = &path->backlog;
-    enum transmit tun = backlog->next < backlog->count ? MORE : backlog_fill(path);
+    struct hop *hop = find_hop(path, &channel->backlog.packets[channel->backlog.next]);
+    if (!hop)
+        return backlog_upcall(path, &channel->backlog);
+
+    struct queue *queue = queue_for(channel, hop);
+    Py_INCREF((PyObject *)hop);
+    Py_INCREF((PyObject *)queue);
+    enum transmit step = backlog_send(path, channel, hop, queue, chain);
+    Py_DECREF(queue);
+    Py_DECREF(hop);
+    return step;
+}
+
+static enum transmit serve_tun(struct datapath *path, struct channel *channel, size_t chain)
+{
+    struct backlog *backlog = &channel->backlog;
+    enum transmit tun = backlog->next < backlog->count ? MORE : backlog_fill(path, channel);
 
     while (tun != FAILED && backlog->next < backlog->count) {
-        struct hop *hop = find_hop(path, &backlog->packets[backlog->next]);
-        Py_XINCREF((PyObject *)hop);
-        enum transmit step = hop ? backlog_send(path, hop, chain) : backlog_upcall(path);
-        Py_XDECREF((PyObject *)hop);
+        enum transmit step = serve_next(path, channel, chain);
         if (step != MORE)
             return step;
     }
     return tun;
 }
 
-static enum transmit transmit(struct datapath *path, size_t chain)
+static enum transmit transmit(struct datapath *path, struct channel *channel, size_t chain)
 {
-    enum transmit deferred = serve_congested(path, chain);
-    const struct queue *known = path->congested;
-    enum transmit tun = deferred == FAILED ? FAILED : serve_tun(path, chain);
+    bool is_first = channel == path->channels;
+    int received = datapath_deliver(path, channel);
+    enum transmit deferred = received < 0 ? FAILED : is_first ? serve_congested(path, chain) : IDLE;
+    enum transmit tun = deferred == FAILED ? FAILED : serve_tun(path, channel, chain);
 
-    if (tun != FAILED && (deferred == MORE || path->congested != known))
+    if (tun == FAILED || datapath_wake_channels(path) < 0)
+        return FAILED;
+    if (received || deferred == MORE)
         return MORE;
-    return tun == IDLE && path->congested ? PARTLY_FULL : tun;
+    return tun == IDLE && is_first && path->congested ? PARTLY_FULL : tun;
 }
 
-PyObject *datapath_transmit(PyObject *self, PyObject *argument)
+PyObject *datapath_transmit(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
     struct datapath *path = (struct datapath *)self;
-    Py_ssize_t chain = PyLong_AsSsize_t(argument);
+    Py_ssize_t index = count == 2 ? PyLong_AsSsize_t(args[0]) : -1;
+    Py_ssize_t chain = index >= 0 ? PyLong_AsSsize_t(args[1]) : -1;
 
-    if (chain < 1)
-        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "chain must be positive");
-    if (path->backlog.in_use)
-        return PyErr_Format(PyExc_RuntimeError, "only one thread at a time may transmit");
-    path->backlog.in_use = true;
-    enum transmit result = transmit(path, chain);
-    path->backlog.in_use = false;
+    if ((size_t)index >= path->channel_count || chain < 1)
+        return PyErr_Occurred()
+                   ? NULL
+                   : PyErr_Format(PyExc_ValueError, "that needs a channel and a chain");
+    struct channel *channel = &path->channels[index];
+    if (channel->in_use)
+        return PyErr_Format(PyExc_RuntimeError, "only one thread at a time may serve a channel");
+    channel->in_use = true;
+    enum transmit result = transmit(path, channel, chain);
+    channel->in_use = false;
     return result == FAILED ? NULL : PyLong_FromLong(result);
 }
 
 PyObject *datapath_send(PyObject *self, PyObject *args)
 {
     struct datapath *path = (struct datapath *)self;
-    struct ring_send sends[BATCH];
     struct tx_packet packet;
     struct burst burst;
     struct hop *hop;
@@ -340,15 +291,14 @@ PyObject *datapath_send(PyObject *self, PyObject *args)
         if (burst_begin(path, &burst, hop->queue) < 0)
             return NULL;
         burst_add(&burst, &packet, &segment, hop);
-        burst_write(&burst, sends);
-        if (burst_end(path, &burst, sends, BATCH) < 0)
+        if (burst_end(path, &burst, BATCH) < 0)
             return NULL;
         if (!burst.count)
             break;
     }
     if (segment < packet.segments)
         defer_or_drop(path, hop, &packet, segment);
-    return PyBool_FromLong(segment == packet.segments);
+    return datapath_wake_channels(path) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 PyObject *datapath_send_frame(PyObject *self, PyObject *args)
@@ -365,12 +315,7 @@ PyObject *datapath_send_frame(PyObject *self, PyObject *args)
         return PyErr_Format(PyExc_ValueError, "the frame is too long for its hop");
     if (burst_begin(path, &burst, hop->queue) < 0)
         return NULL;
-    if (burst.room) {
-        memcpy(burst_slot(&burst, 0), PyBytes_AsString(frame), length);
-        burst.frames[burst.count++].hop = (struct hop *)Py_NewRef((PyObject *)hop);
-    } else {
+    if (!burst_add_frame(&burst, PyBytes_AsString(frame), length, hop))
         count_unsent(path, hop->queue, 1);
-    }
-    struct ring_send send = {.spans[0].length = length};
-    return burst_end(path, &burst, &send, 1) < 0 ? NULL : Py_NewRef(Py_None);
+    return burst_end(path, &burst, 1) < 0 ? NULL : Py_NewRef(Py_None);
 }

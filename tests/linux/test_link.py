@@ -66,6 +66,12 @@ def test_data_arrives_whole(linux, peer):
     assert not run(linux, "nstat -as *CsumErrors").splitlines()[1:]
 
 
+def test_linux_takes_packets_from_each_of_several_queues(linux, node2):
+    with ibpy_node(2, host=node2, queues=4) as peer:
+        for source, sink, address in 3 * each_way(linux, peer):  # each time from other ports
+            transfer(source, sink, 1 << 15, address)
+
+
 @pytest.mark.soak
 def test_much_data_arrives_whole(linux, peer):
     for source, sink, address in each_way(linux, peer):

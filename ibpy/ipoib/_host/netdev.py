@@ -34,16 +34,16 @@ class NetDeviceState:
 
 
 class NetDevice:
-    def __init__(self, name: str, netns: NamespaceLike, *, offload: bool) -> None:
+    def __init__(self, name: str, netns: NamespaceLike, *, offload: bool, queues: int = 1) -> None:
         self._name = name
         with contextlib.ExitStack() as stack:
             self.namespace = stack.enter_context(open_namespace(netns))
-            self.namespace.call(self._open, stack, offload)
+            self.namespace.call(self._open, stack, offload, queues)
             self._resources = stack.pop_all()
 
-    def _open(self, stack: contextlib.ExitStack, offload: bool) -> None:
+    def _open(self, stack: contextlib.ExitStack, offload: bool, queues: int) -> None:
         closing = contextlib.closing
-        self.tun = stack.enter_context(closing(Tun(self._name, offload=offload)))
+        self.tun = stack.enter_context(closing(Tun(self._name, offload=offload, queues=queues)))
         self.routes = stack.enter_context(closing(Routes(self.tun.index)))
         self.monitor = stack.enter_context(closing(Monitor(self.tun.index)))
 

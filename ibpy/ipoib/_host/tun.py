@@ -1,4 +1,4 @@
-"""The TUN device. It lasts only as long as its descriptor, so nothing can leave it behind."""
+"""The TUN device. It lasts only as long as its descriptors, so nothing can leave it behind."""
 
 from __future__ import annotations
 
@@ -12,24 +12,32 @@ from pathlib import Path
 
 from ibpy._runtime import on_fork
 from ibpy.ipoib._errors import LinkError
-from ibpy.ipoib._packet import TUNGETIFF, TUNSETCARRIER, TUNSETIFF, TUNSETOFFLOAD
+from ibpy.ipoib._packet import TUNGETIFF, TUNSETCARRIER, TUNSETIFF, TUNSETOFFLOAD, TUNSETQUEUE
 from ibpy.ipoib._wire.ip import OFFLOAD_HEADER_SIZE
 
 DEVICE = Path("/dev/net/tun")
 
 _IFREQ = struct.Struct("16sH22x")
 _IFF_TUN, _IFF_NO_PI, _IFF_VNET_HDR, _IFF_TUN_EXCL = 0x1, 0x1000, 0x4000, 0x8000
+_IFF_MULTI_QUEUE, _IFF_DETACH_QUEUE = 0x100, 0x400
 _CHECKSUM, _TCP_SEGMENTS, _UDP_SEGMENTS = 0x01, 0x0E, 0x60
 
 
 class Tun:
-    """Made in the calling thread's network namespace, down and without carrier."""
+    """Made in the calling thread's network namespace, down and without carrier.
 
-    def __init__(self, name: str, *, offload: bool) -> None:
+    Attributes:
+        queues: a descriptor to read for each. The kernel spreads the flows over them by a hash.
+    """
+
+    def __init__(self, name: str, *, offload: bool, queues: int) -> None:
         self._fd = _open()
+        self.queues = [self._fd]
         on_fork(self.close)  # or the interface would last as long as the child
         try:
-            _create(self._fd, name)
+            _create(self._fd, name, _IFF_TUN_EXCL | _IFF_MULTI_QUEUE * (queues > 1))
+            if queues > 1:
+                self._add_queues(name, queues)
             self.index = socket.if_nametoindex(name)
             self.offloads_tcp = offload and self._offload(_CHECKSUM | _TCP_SEGMENTS)
             self.offloads_udp = offload and self._offload(_CHECKSUM | _TCP_SEGMENTS | _UDP_SEGMENTS)
@@ -55,9 +63,17 @@ class Tun:
             os.write(self._fd, bytes(OFFLOAD_HEADER_SIZE) + packet)
 
     def close(self) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
+        descriptors, self._fd, self.queues = {self._fd, *self.queues} - {-1}, -1, []
+        for fd in descriptors:
             os.close(fd)
+
+    def _add_queues(self, name: str, count: int) -> None:
+        """A write moves its flow to the writer's queue, out of order, unless that is detached."""
+        self.queues = []
+        for _ in range(count):
+            self.queues.append(fd := _open())
+            _create(fd, name, _IFF_MULTI_QUEUE)
+        fcntl.ioctl(self._fd, TUNSETQUEUE, _IFREQ.pack(b"", _IFF_DETACH_QUEUE))
 
     def _offload(self, features: int) -> bool:
         try:
@@ -79,8 +95,8 @@ def _open() -> int:
         ) from None
 
 
-def _create(fd: int, name: str) -> None:
-    flags = _IFF_TUN | _IFF_NO_PI | _IFF_VNET_HDR | _IFF_TUN_EXCL
+def _create(fd: int, name: str, flags: int) -> None:
+    flags |= _IFF_TUN | _IFF_NO_PI | _IFF_VNET_HDR
     try:
         fcntl.ioctl(fd, TUNSETIFF, _IFREQ.pack(name.encode(), flags))
     except OSError as error:

@@ -6,7 +6,7 @@ import errno
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from ipaddress import ip_address
@@ -24,6 +24,7 @@ from ibpy.ipoib._transport.connection import (
     MAX_QUEUES,
     RECEIVE_DEPTH,
     SEND_DEPTH,
+    SRQ_DEPTH,
     Connection,
     Hello,
     supersedes,
@@ -40,9 +41,11 @@ from ibpy.ipoib._transport.negotiation import (
 from ibpy.ipoib._transport.route import describe_path, replace_hop
 from ibpy.ipoib._wire.addresses import LinkAddress
 from ibpy.ipoib._wire.frames import HEADER_SIZE, Offer
+from ibpy.verbs import Feature, QPState, SharedReceiveQueue, Transport
 from ibpy.verbs._internal import same_partition
 
 _CONNECTS_AT_ONCE = 16
+_MAX_FRAME = HEADER_SIZE + CONNECTED_MTU
 _OURSELVES = "that is this very interface"
 
 
@@ -50,7 +53,8 @@ class ConnectedMode:
     """Runs on the loop, except for `_admit`, `_set_up` and `_cm_connect`.
 
     `host` is our IP address. Offers go by `datagram`; without it only named peers are reached.
-    `on_connected` is called whenever a connection has come up.
+    `on_connected` is called whenever a connection has come up, and `on_failure` with the cause when
+    only a new link can help.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class ConnectedMode:
         log: Log,
         *,
         on_connected: Callable[[], None],
+        on_failure: Callable[[str], None],
     ) -> None:
         self._hello, self._settings, self._datagram = hello, settings, datagram
         self._datapath, self._loop, self._pending, self._log = datapath, loop, pending, log
@@ -77,7 +82,10 @@ class ConnectedMode:
         self._closed = False
         self._negotiator = Negotiator(hello.sender, settings.peers)
         self._connectors = Workers("connect", _CONNECTS_AT_ONCE)
-        self._listener = self._listen(host)
+        with ExitStack() as stack:
+            self._srq = self._open_srq(stack, on_failure)
+            self._listener = self._listen(host)
+            self._resources = stack.pop_all()
         self._listening_on = HostPort(*self._listener.address[:2])
         # A peer cannot connect to "any address", so an offer names the port's own.
         bound = ip_address(self._listening_on.host)
@@ -92,6 +100,7 @@ class ConnectedMode:
         self._listener.close()
         for connection in list(self._by_queue.values()):
             self._destroy(connection)
+        self._resources.close()
 
     def hop(self, link: LinkAddress) -> Hop | None:
         connection = self.connections.get(link)
@@ -214,6 +223,20 @@ class ConnectedMode:
 
     # Both sides, in the order of a connection's life
 
+    def _open_srq(
+        self, stack: ExitStack, on_failure: Callable[[str], None]
+    ) -> SharedReceiveQueue | None:
+        """The peers get more credit than it holds. That needs retries, which iWARP lacks."""
+        pd = self._datapath.pd
+        if not pd.device.supports(Feature.SRQ) or pd.device.transport is Transport.IWARP:
+            return None
+        srq = stack.enter_context(pd.create_srq(SRQ_DEPTH))
+        queue = self._datapath.open_srq(
+            srq, _MAX_FRAME, lambda _, cause: on_failure(f"the SRQ failed: {cause}")
+        )
+        stack.callback(self._datapath.close_queue, queue)
+        return srq
+
     def _cm_options(self, setup: Callable[[cm.Connection], None]) -> dict[str, Any]:
         return {
             "setup": setup,
@@ -221,7 +244,7 @@ class ConnectedMode:
             "send_cq": self._datapath.engine.send_cq,
             "recv_cq": self._datapath.engine.recv_cq,
             "max_send_wr": SEND_DEPTH,
-            "max_recv_wr": RECEIVE_DEPTH,
+            **({"srq": self._srq} if self._srq else {"max_recv_wr": RECEIVE_DEPTH}),
             "pkey": self._settings.pkey,
             "sl": self._settings.sl,
             "private_data": self._hello.pack(),
@@ -231,11 +254,8 @@ class ConnectedMode:
         with self._set_up_lock:
             if self._closed or len(self._by_queue) >= MAX_QUEUES:
                 raise cm.Reject("this interface takes no more connections")
-            queue = self._datapath.open_queue(
-                new.qp,
-                HEADER_SIZE + CONNECTED_MTU,
-                on_failure=self._failed,
-                on_credits=self._credits_received,
+            queue = self._datapath.open_connected_queue(
+                new.qp, _MAX_FRAME, RECEIVE_DEPTH, self._failed, self._credits_received
             )
             deadline = time.monotonic() + CONNECT_SECONDS
             self._by_queue[queue] = Connection(new, queue, active, deadline)
@@ -299,6 +319,9 @@ class ConnectedMode:
         if not self._by_queue.pop(connection.queue, None):
             return
         connection.queue.closed = True
+        if self._srq:
+            with suppress(*SYSTEM_ERRORS):  # gives back a buffer that was half filled
+                connection.cm.qp.modify(QPState.ERR)
         connection.cm.close()
         self._datapath.close_queue(connection.queue)
         if connection.peer and self.connections.get(connection.peer) is connection:

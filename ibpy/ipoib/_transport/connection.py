@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 SEND_DEPTH = 36
 RECEIVE_DEPTH = 64
+SRQ_DEPTH = 128
 MAX_QUEUES = MAX_CONNECTIONS + 16  # connects that cross have two for a moment
 
 _HELLO = struct.Struct("!5s20sH")

@@ -1,4 +1,4 @@
-"""Datagram mode: one UD queue pair, with its unicast paths and its multicast groups."""
+"""Datagram mode: UD queue pairs, with their unicast paths and multicast groups."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ibpy.ipoib._transport.port import PortAttributes
 from ibpy.ipoib._transport.route import Route
 from ibpy.ipoib._wire.addresses import BROADCAST, LinkAddress, group_address
 from ibpy.ipoib._wire.frames import HEADER_SIZE
-from ibpy.verbs import Path, QPType
+from ibpy.verbs import Path, QPType, QueuePair
 from ibpy.verbs._internal import PathRequest
 
 RECEIVES_PER_SEND = 2
@@ -61,20 +61,10 @@ class DatagramMode:
             stack.enter_context(closing(joins))
             self._broadcast = joins.join(broadcast.gid, send_only=False)
             self.mtu = self._broadcast.path.mtu - HEADER_SIZE
-            self.qp = datapath.pd.create_qp(
-                QPType.UD,
-                send_cq=datapath.engine.send_cq,
-                recv_cq=datapath.engine.recv_cq,
-                max_send_wr=settings.queue_depth,
-                max_recv_wr=settings.queue_depth * RECEIVES_PER_SEND,
-                pkey=port.pkey,
-                qkey=self._broadcast.qkey,
-            )
-            stack.enter_context(self.qp)
-            self._queue = datapath.open_queue(
-                self.qp, _MAX_RECEIVE, gid=port.source.gid, on_failure=self._queue_failed
-            )
-            stack.callback(datapath.close_queue, self._queue)
+            self.qps: list[QueuePair] = []
+            """One for each queue of the interface. The first is its address, and alone receives."""
+            self._queue, *_ = [self._open_queue(settings, stack) for _ in range(settings.queues)]
+            self.qp = self.qps[0]
             self.address = LinkAddress(self.qp.qp_num, port.source.gid)
             self.paths = stack.enter_context(
                 closing(PathTable(self._find_route, loop, pending, log))
@@ -109,6 +99,24 @@ class DatagramMode:
     def status(self) -> dict[str, Any]:
         paths, groups = self.paths.status(), self.multicast.status()
         return {"qkey": self._broadcast.qkey, "paths": paths, "groups": groups}
+
+    def _open_queue(self, settings: Settings, stack: ExitStack) -> NetQueue:
+        datapath, channel = self._datapath, len(self.qps)
+        qp = datapath.pd.create_qp(
+            QPType.UD,
+            send_cq=datapath.engine.send_cq,
+            recv_cq=datapath.engine.recv_cq,
+            max_send_wr=settings.queue_depth,
+            max_recv_wr=1 if channel else settings.queue_depth * RECEIVES_PER_SEND,
+            max_send_sge=2,  # a segment's headers, and its payload
+            pkey=self._port.pkey,
+            qkey=self._broadcast.qkey,
+        )
+        self.qps.append(stack.enter_context(qp))
+        gid = self._port.source.gid
+        queue = datapath.open_datagram_queue(qp, _MAX_RECEIVE, gid, channel, self._queue_failed)
+        stack.callback(datapath.close_queue, queue)
+        return queue
 
     async def _send_frame(self, frame: bytes, to: LinkAddress) -> None:
         try:
