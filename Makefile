@@ -65,7 +65,7 @@ conformance: build ## a table of what holds on each device; takes DEVICE=mlx5_0 
 
 bench: build ## ibpy beside its peers, from one run
 	$(NEED) bench vm
-	$(PIP) ibverbs mpi4py
+	$(PIP) ibverbs mpi4py py-spy
 	$(BIN)/python scripts/bench/run.py $(ARGS)
 
 fuzz: build ## fuzz each parser for ten minutes; ARGS='--seconds 60 frames' does less

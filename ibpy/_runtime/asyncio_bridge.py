@@ -7,8 +7,8 @@ import os
 import threading
 import types
 import weakref
-from collections.abc import Generator, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -51,10 +51,47 @@ class _LoopPoller(Poller):
             _thread.dispatching_for = None
 
 
+class _Wakeups:
+    """Other threads' wake-ups for one loop. Those that come together cost one system call."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._due: deque[Callable[[], None]] = deque()
+        self._scheduled = False
+
+    def add(self, resume: Callable[[], None]) -> None:
+        self._due.append(resume)
+        if self._scheduled:
+            return
+        try:
+            self._scheduled = True
+            self.loop.call_soon_threadsafe(self._run)
+        except RuntimeError:  # the loop has closed
+            self._due.clear()
+            self._scheduled = False
+        except BaseException:
+            self._scheduled = False
+            raise
+
+    def _run(self) -> None:
+        self._scheduled = False
+        while self._due:
+            self._due.popleft()()
+
+
 class _ThreadState(threading.local):
     slice_ends = 0.0
     dispatching_for: asyncio.AbstractEventLoop | None = None
     _poller: weakref.ref[_LoopPoller] | None = None
+    _wakeups: weakref.ref[_Wakeups] | None = None
+
+    def wakeups(self, loop: asyncio.AbstractEventLoop) -> _Wakeups:
+        """Its waiters own it."""
+        wakeups = self._wakeups() if self._wakeups else None
+        if wakeups is None or wakeups.loop is not loop:
+            wakeups = _Wakeups(loop)
+            self._wakeups = weakref.ref(wakeups)
+        return wakeups
 
     def poller(self) -> _LoopPoller:
         """Its sources own it, so it closes with the last of them."""
@@ -85,6 +122,7 @@ class TaskWaiter:
         import asyncio
 
         self._loop = asyncio.get_running_loop()
+        self._wakeups = _thread.wakeups(self._loop)
         self._sources = sources
         self._poller: _LoopPoller | None = None
         self._future: asyncio.Future[None] | None = None
@@ -93,8 +131,7 @@ class TaskWaiter:
         if _thread.dispatching_for is self._loop:
             self._resume()
         else:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._resume)
+            self._wakeups.add(self._resume)
 
     async def sleep(self, deadline: float) -> None:
         loop = self._loop

@@ -3,8 +3,9 @@
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
+#include "ring/api.h" /* first, for Python.h */
+
 #include "byte_ring.h"
-#include "ring/api.h"
 #include "wire.h"
 
 #include <pthread.h>

@@ -7,10 +7,12 @@
 #include "datapath.h"
 
 #include <netinet/icmp6.h>
-#include <sched.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
-enum { YIELD_THRESHOLD = 16 }; /* packets in one batch */
+enum { UDP_BURST = 16 }; /* packets in one batch */
+enum { PAUSES_PER_PREEMPTION = 32 };
 
 static bool is_own_multicast(const struct datapath *path, const struct queue *queue,
                              const struct ring_completion *done, const uint8_t *grh)
@@ -163,6 +165,24 @@ static int handle_completion(struct datapath *path, struct batch *batch,
     return receive_frame(path, batch, buffer + skipped, length - skipped);
 }
 
+/* A reader that shares this CPU must run between bursts, or its socket overflows. A yield could
+ * cost us a whole time slice, and then the receive queue overflows. So sleep for a moment, but only
+ * while others want the CPU. */
+static void let_readers_run(void)
+{
+    static _Thread_local long preemptions, pauses_left;
+    struct rusage usage;
+
+    if (!getrusage(RUSAGE_THREAD, &usage) && usage.ru_nivcsw != preemptions) {
+        preemptions = usage.ru_nivcsw;
+        pauses_left = PAUSES_PER_PREEMPTION;
+    }
+    if (pauses_left) {
+        pauses_left--;
+        usleep(1);
+    }
+}
+
 static void write_to_tun(struct datapath *path, const struct batch *batch)
 {
     size_t counts[RX_BAD_CHECKSUM + 1] = {0}, writes = 0, refused = 0;
@@ -184,10 +204,8 @@ static void write_to_tun(struct datapath *path, const struct batch *batch)
         else
             writes++;
     }
-    /* Let a reader on this CPU run, or its socket overflows and drops packets that we have
-     * already paid for. */
-    if (batch->packet_count >= YIELD_THRESHOLD)
-        sched_yield();
+    if (counts[RX_GOOD] >= UDP_BURST && ip_protocol(parsed->ip) == IPPROTO_UDP)
+        let_readers_run();
     Py_END_ALLOW_THREADS
 
     path->counters.tun_writes += writes;

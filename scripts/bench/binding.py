@@ -61,21 +61,21 @@ def costs() -> Iterator[Row]:
         build(Path(folder))
         rounds = [take_turns(Path(folder)) for _ in range(ROUNDS)]
     for measure, case, peer, most in (
-        ("Post and poll, prebuilt request", "prebuilt", "ibverbs", 1 / 3),
+        ("Post and poll, prebuilt request", "prebuilt", "ibverbs", 1 / 5),
         ("Post and poll, prebuilt request", "prebuilt", "pyverbs", None),
-        ("Post and poll, fresh slice", "fresh", "ibverbs", 1 / 5),
+        ("Post and poll, fresh slice", "fresh", "ibverbs", 1 / 8),
         ("Post and poll, fresh slice", "fresh", "pyverbs", None),
         ("Write and poll, fresh slices", "write", "ibverbs", None),
-        ("Batch of 64, per message", "batch", "ibverbs", 1 / 5),
-        ("Batch of 64, per message", "batch", "C", None),
-        ("Empty poll", "empty", "pyverbs", 1),
+        ("Batch of 64, per message", "batch", "ibverbs", 1 / 10),
+        ("Batch of 64, per message", "batch", "C", 2),
+        ("Empty poll", "empty", "pyverbs", 1 / 1.5),
     ):
         pairs = [(figures["ibpy"][case], figures[peer][case]) for figures in rounds]
         yield paired(measure, "ns", peer, pairs, at_most=most)
 
 
 def import_times() -> Iterator[Row]:
-    for statement, most in ("import ibpy", 30), ("from ibpy import open", None):
+    for statement, most in ("import ibpy", 30), ("from ibpy import open", 15):
         program = f"from time import perf_counter as t; a = t(); {statement}; print(t() - a)"
         runs = [
             output_of(sys.executable, "-c", program, PYTHONDONTWRITEBYTECODE="") for _ in range(9)

@@ -14,8 +14,10 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +37,7 @@ from ibpy.ipoib._packet import TUNSETIFF
 from ibpy.ipoib._wire.addresses import LinkAddress
 from ibpy.ipoib._wire.frames import Arp, ArpOperation
 
-MEASURES = ("ping", "tcp", "udp", "idle", "neighbours")
+MEASURES = ("ping", "tcp", "udp", "costs", "idle", "neighbours")
 MTU = 2044
 NEIGHBOURS = 4000
 FIRST_NEIGHBOUR = IPv4Address("10.1.0.2")
@@ -108,6 +110,35 @@ def idle(end: End, seconds: int) -> list[Row]:
     ]
 
 
+def share_under_the_gil(end: End, seconds: int) -> float:
+    """Of the time, in percent, by py-spy's samples."""
+    rate, py_spy = 200, Path(sys.executable).with_name("py-spy")
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        options = f"--gil --idle --nonblocking -f raw -r {rate} -d {seconds} -p {end.process.pid}"
+        command = [str(py_spy), "record", *options.split(), "-o", stacks.name]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        return 100 * sum(int(line.split()[-1]) for line in stacks) / (rate * seconds)
+
+
+def costs(link: Link, seconds: int) -> Iterator[Row]:
+    """What decides how far the link scales. The embedded device's copies count too."""
+    for load, flags in ("TCP", ()), ("UDP", ("--udp", "--bitrate=500M", "--length=1472")):
+        before = [(end.cpu_seconds(), end.status()["stats"]) for end in link]
+        iperf3(*link, seconds, *flags)
+        for end, (cpu, stats), role in zip(link, before, ("sender", "receiver"), strict=True):
+            unit, way = "byte" if load == "TCP" else "packet", "tx" if role == "sender" else "rx"
+            moved = end.status()["stats"][f"{way}_{unit}s"] - stats[f"{way}_{unit}s"]
+            cost = 1e9 * (end.cpu_seconds() - cpu) / moved
+            yield alone(f"The {role}'s CPU per {unit} of {load}", "ns", cost)
+    with ThreadPoolExecutor() as threads:
+        flood = threads.submit(iperf3, *link, 2 * seconds + 2, "--parallel=4")
+        time.sleep(1)
+        shares = [share_under_the_gil(end, seconds) for end in link]
+        flood.result()
+    for role, share in zip(("sender", "receiver"), shares, strict=True):
+        yield alone(f"The {role}'s time under the GIL, TCP", "%", share, at_most=5)
+
+
 def invent_neighbours(end: End, device_name: str) -> None:
     """Has ARP introduce neighbours, each at a QP number of its own that nothing listens on.
 
@@ -161,12 +192,12 @@ def comparisons(ours: Link, theirs: Link, options: argparse.Namespace) -> Iterat
 
     soft = lab_devices()[0].startswith("soft")
     if "ping" in options.measure:
-        yield compare("Median ping", "ms", partial(ping, count=100), at_most=1.5)
+        yield compare("Median ping", "ms", partial(ping, count=100), at_most=1.1 if soft else 1.5)
     if "tcp" in options.measure:
-        yield compare("TCP", "Mbit/s", stream(), at_least=2 if soft else 1.3)
+        yield compare("TCP", "Mbit/s", stream(), at_least=3 if soft else 1.5)
     if "udp" in options.measure:
         flood = stream("--udp", "--bitrate=0", "--length=1472")
-        yield compare("UDP received", "Mbit/s", flood, at_least=None if soft else 1.3)
+        yield compare("UDP received", "Mbit/s", flood, at_least=1.5 if soft else 1.3)
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
@@ -179,6 +210,8 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
             await_ibpy(end)
         ping(*ours, 150)  # until the neighbours are known and the announcements over
         yield from comparisons(ours, theirs, options)
+        if "costs" in options.measure:
+            yield from costs(ours, options.seconds)
         if "idle" in options.measure:
             yield from idle(first, 10)
         if "neighbours" in options.measure:

@@ -78,7 +78,7 @@ def measure() -> Iterator[Row]:
         for name, look_up, rounds, least in (
             ("paths()", with_paths, 7, 0.8),
             ("submit_path()", with_futures, 3, None),
-            ("path_async()", with_asyncio, 3, None),
+            ("path_async()", with_asyncio, 3, 0.7),
             ("path(), one by one", one_by_one, 3, None),
         ):
             pairs = in_turns(partial(python_rate, look_up), c_rate, rounds)

@@ -94,5 +94,5 @@ def with_perftest() -> float:
 
 if __name__ == "__main__":
     pairs = in_turns(with_ibpy, with_perftest, ROUNDS)
-    row = paired("64-byte RC sends, batched", "M/s", "ib_send_bw", pairs, at_least=0.9)
+    row = paired("64-byte RC sends, batched", "M/s", "ib_send_bw", pairs, at_least=0.95)
     show([row], as_json="--json" in sys.argv)

@@ -39,7 +39,8 @@ def rows_from(fabric: str, script: str) -> Iterator[Row]:
 SECTIONS: dict[str, list[Callable[[], Iterable[Row]]]] = {
     "binding": [binding.costs, binding.import_times, scaling.costs],
     "soft": [
-        partial(rows_from, "soft", script) for script in ("soft_device.py", "rate.py", "link.py")
+        partial(rows_from, "soft", script)
+        for script in ("soft_device.py", "rate.py", "waiting.py", "link.py")
     ],
     "transfer": [partial(rows_from, "soft", "transfers.py")],
     "pytest": [pytest_plugin.costs],

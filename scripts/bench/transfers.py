@@ -253,8 +253,8 @@ def idle(at: dict[str, Any]) -> Iterator[Row]:
             for _ in range(4):  # which touches every page of its rings
                 peer.send(message)
                 peer.recv()
-        each = (resident() - before) / IDLE_PEERS / KIB
-        yield alone(f"Memory of each of {IDLE_PEERS:,} idle peers", "KiB", each, at_most=1024)
+        each = (resident() - before) / IDLE_PEERS / MIB
+        yield alone(f"Memory of each of {IDLE_PEERS:,} idle peers", "MiB", each, at_most=1)
         time.sleep(1)
         start = time.process_time()
         time.sleep(10)

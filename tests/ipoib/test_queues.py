@@ -56,7 +56,7 @@ def test_a_broadcast_from_any_queue_does_not_come_back(soft_fabric):
         for _ in range(FLOWS):
             with new_socket(a, a.address) as sender:
                 sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-                eventually(lambda: arrives(sender, ("203.0.113.255", 9), receiver))  # noqa: B023
+                eventually(lambda: arrives(sender, ("203.0.113.255", 9), receiver))
         assert a.interface.stats()["rx_packets"] < FLOWS
 
 
