@@ -16,9 +16,9 @@ USUAL = "shared/napi/batched"
 DIFFERENT = {"a is better", "b is better"}
 
 
-def run(**choices):
+def run(output=None, **choices):
     plan = plan_for_this_machine(**choices)
-    return bench.document(bench.run(plan, devices=["soft0", "soft1"]))
+    return bench.document(bench.run(plan, devices=["soft0", "soft1"], output=output))
 
 
 def verdicts(document):
@@ -50,8 +50,8 @@ def test_a_tenth_more_cpu_is_found():
     assert all(each["plan"]["time_budget"] < 60 for each in runs)
 
 
-def test_five_default_runs_agree():
-    runs = [verdicts(run()) for _ in range(5)]
+def test_five_default_runs_agree(tmp_path):
+    runs = [verdicts(run(tmp_path / f"{number}.json")) for number in range(5)]
     answers = defaultdict(set)
     for each in runs:
         for question, verdict in each.items():

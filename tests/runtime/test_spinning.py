@@ -15,7 +15,9 @@ def spins(monkeypatch):
         clock, looks = (now + n * 1e-6 for n in itertools.count()), []
         monkeypatch.setattr(spinning, "monotonic", lambda: next(clock))
         spinner.last_traffic = now if last_traffic is None else last_traffic
-        spinner.spin(lambda left: looks.append(left) or len(looks) >= answer_after or None, deadline)
+        spinner.spin(
+            lambda left: looks.append(left) or len(looks) >= answer_after or None, deadline
+        )
         return len(looks)
 
     return wait

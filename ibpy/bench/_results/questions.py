@@ -45,19 +45,24 @@ def _compared(plan: Plan, load: Load) -> Iterator[Question]:
 
 
 def _of_matrix(plan: Plan, load: Load) -> Iterator[Question]:
-    """The layouts under each strategy, the link's default against each change, and the claims."""
+    """The layouts under each strategy, the link's default against each change, and the claims.
+
+    Throughput and latency take many times as long to settle as cost. So the whole matrix asks of
+    them only whether to split the CQ under the link's strategy.
+    """
     cells = plan.cells(load)
     default = nearest_to_default(cells)
     for b, a in itertools.combinations(cells, 2):
         if (a.strategy, a.sender, b.sender) == (b.strategy, default.sender, default.sender):
-            for measure in MAIN_MEASURES:
+            is_main = (a.strategy, a.layout, b.layout) == (default.strategy, "split", "shared")
+            for measure in MAIN_MEASURES if is_main else [CPU]:
                 yield Question(a, b, measure)
     for cell in cells:
         changes = cell.strategy != default.strategy, cell.sender != default.sender
         if cell.layout == default.layout and sum(changes) == 1:
-            for measure in MAIN_MEASURES:
-                yield Question(cell, default, measure)
+            yield Question(cell, default, CPU)
     for claim in CLAIMS:
         if pair := claim.cells(load, cells):
-            yield Question(*pair, claim.measure)
+            if plan.only or claim.measure is not THROUGHPUT:
+                yield Question(*pair, claim.measure)
             yield Question(*pair, CPU)

@@ -50,4 +50,6 @@ def _best(judge: Judge, load: Load, goal: str, measure: Measure) -> Recommendati
         return answer is not None and answer.winner_and_loser == (best, cell)
 
     rivals = [cell for cell in ranked if cell != best and not clearly_worse(cell)]
+    if judge.plan.time_budget and len(rivals) == len(ranked) - 1 > 0:
+        return None  # it is not known to be better than anything
     return Recommendation(goal, measure, best, values[best], rivals)

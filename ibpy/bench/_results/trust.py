@@ -55,6 +55,9 @@ def caveats(run: Run, judge: Judge, results: Sequence[dict[str, Any]]) -> list[s
         "the load generator may have been their limit. Raise --streams.": limited,
         f"{lossy} of {len(paced)} cells lost over {MOST_LOST:.0%} of their paced load, so their "
         "cost is not that of a link below saturation.": lossy,
+        "The claims about throughput get further repeats only with --claims-only.": (
+            plan.time_budget and plan.find_rates and not plan.only
+        ),
         f"{still_open} of {len(judge.questions)} questions are not settled. To sample on, add "
         "--resume and a longer --time-budget to a run that has an --output file.": still_open,
     }

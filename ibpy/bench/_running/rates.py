@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 TOLERATED_LOSS = 0.005
 LEAST_DELIVERED = 0.9  # of the offered rate; less means that a queue grew, or the sender lagged
 BISECTIONS = 4
-TRIES = 3  # before a cell is taken to be slower, and not just disturbed
+TRIES, SEARCH_TRIES = 3, 2  # before a cell is taken to be slower, and not just disturbed
 STEPS_BELOW = 2  # on the ladder, from the slowest cell's limit down to the load
 LADDER = [digit * 10.0**power for power in range(-2, 7) for digit in (1, 2, 5)]  # Mbit/s
 
@@ -44,12 +44,12 @@ def highest_rate(link: Link) -> Highest:
         return Highest([pair.mbps for pair in flood], never_overloaded=True)
     low = max(min(pair.mbps for pair in flood), link.least_rate)
     high = 2 * low  # a flood wastes CPU on what it drops, so a paced load may do better
-    while not _carried(best := link.burst(low), low):
+    while not (best := _carried(link, low, SEARCH_TRIES)):
         low, high = low / 2, low
         if low < link.least_rate:
             return Highest([0] * len(flood), never_overloaded=False)
     for _ in range(BISECTIONS):
-        if _carried(found := link.burst(rate := math.sqrt(low * high)), rate):
+        if found := _carried(link, rate := math.sqrt(low * high), SEARCH_TRIES):
             low, best = rate, found
         else:
             high = rate
@@ -65,14 +65,15 @@ def load_below_saturation(links: Iterable[AbstractContextManager[Link]]) -> floa
                 guess = 2 * max(min(pair.mbps for pair in link.burst(0)) for _ in range(TRIES))
                 usable = [rate for rate in LADDER if rate >= link.least_rate]
                 rates = [rate for rate in usable if rate <= guess] or usable[:1]
-            while len(rates) > 1 and not _carries(link, rates[-1]):
+            while len(rates) > 1 and not _carried(link, rates[-1], TRIES):
                 rates.pop()
     return LADDER[max(LADDER.index(rates[-1]) - STEPS_BELOW, 0)]
 
 
-def _carries(link: Link, rate: float) -> bool:
-    return any(_carried(link.burst(rate), rate) for _ in range(TRIES))
-
-
-def _carried(found: Sequence[Delivery], rate: float) -> bool:
-    return all(p.loss <= TOLERATED_LOSS and p.mbps >= LEAST_DELIVERED * rate for p in found)
+def _carried(link: Link, rate: float, tries: int) -> Sequence[Delivery] | None:
+    """The first burst that got through."""
+    for _ in range(tries):
+        found = link.burst(rate)
+        if all(p.loss <= TOLERATED_LOSS and p.mbps >= LEAST_DELIVERED * rate for p in found):
+            return found
+    return None

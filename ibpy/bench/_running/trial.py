@@ -50,8 +50,9 @@ class CellLink:
         settings, by_iperf3 = self._settings, self._cell.twin == IPERF3
         in_full = step.repeat < self._run.plan.repeats
         self._open()
-        self._ping(WARMUP_PINGS if settings.pings else 0)
-        round_trips = self._ping(settings.pings)[::2]
+        pings = settings.pings if in_full else 0
+        self._ping(WARMUP_PINGS if pings else 0)
+        round_trips = self._ping(pings)[::2]
         if settings.warmup and not by_iperf3:
             self._load(settings.warmup)
         counted = self._load(settings.seconds, time_gil=self._has_instruments)
