@@ -15,7 +15,7 @@ GUEST_PYTEST := $(BIN)/pytest --rdma-required --rdma-device rxe0 --rdma-device s
 GUEST_FILES := $$($(BIN)/pytest --collect-only -qq -m 'rdma or guest' | sed -n 's/: [0-9]*$$//p')
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo build lint test test-host test-guest test-linux test-aarch64 soak conformance bench fuzz dist compiler
+.PHONY: help demo build lint test test-host test-guest test-linux test-aarch64 soak conformance bench fuzz dist docs compiler
 .NOTPARALLEL:
 
 help:
@@ -77,6 +77,11 @@ dist: build ## build the sdist and the manylinux wheel in dist/, and try them ou
 	$(NEED) demo
 	$(PIP) auditwheel build patchelf
 	PATH="$$PWD/$(BIN):$$PATH" scripts/check-packages $(ARGS)
+
+docs: | $(BIN)/pip ## the manual as a searchable site, in build/docs; a broken link fails it
+	$(PIP) --editable '.[docs]'
+	$(BIN)/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning docs build/docs
+	@echo "open build/docs/index.html"
 
 compiler:
 	$(NEED) build

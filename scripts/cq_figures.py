@@ -14,24 +14,25 @@ import click
 
 from ibpy import bench
 from ibpy.bench._report import plots
-from ibpy.bench._report.tables import combination, interval, number
+from ibpy.bench._report.tables import claim_verdict, interval, loads, number
+from ibpy.bench._results.sampling import is_complete
 from ibpy.bench._results.summary import Document
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE = DOCS / "cq-strategies.md"
-WORKLOADS = {"udp": "one way", "bidirectional": "both ways"}
-CLAIMS = "--claims-only --workload udp --workload bidirectional --pings 0"
 RUNS = {
-    "soft": f"--on soft {CLAIMS} --repeats 8 --seconds 0.3",
-    "rxe": f"--on vm {CLAIMS} --repeats 6 --seconds 0.3",
-    "matrix": "--on soft --seconds 0.25 --cross-check",
+    "matrix": "--on soft",
+    "soft, one way": "--on soft --claims-only",
+    "soft, both ways": "--on soft --claims-only --workload bidirectional",
+    "rxe, both ways": "--on vm --claims-only --workload bidirectional",
 }
+LAYOUT_PAIRS = ("split", "shared"), ("split-lazy", "shared"), ("split-lazy", "split")
 
 
 def measure(name: str, folder: Path) -> Document:
     """A run that is already in the folder is finished, or just read."""
     path = folder / f"{name}.json"
-    if not path.exists() or bench.load(path).remaining():
+    if not path.exists() or not is_complete(bench.load(path)):
         command = [sys.executable, "-m", "ibpy", "bench", "cq", *RUNS[name].split()]
         command += [f"--output={path}", *["--resume"] * path.exists()]
         subprocess.run(command, check=True, stdout=sys.stderr)
@@ -47,58 +48,60 @@ def with_interval(found: Document) -> str:
     return f"{number(found['ratio'])} ({interval(found['interval'])})"
 
 
-def verdict(claim: Document) -> str:
-    word = claim["verdict"]
-    return f"{word if ' ' in word else f'**{word}**'}, {with_interval(claim)}"
+def entry(found: Document, word: str) -> str:
+    is_clear = word not in ("not settled", "no difference", "not measured")
+    if not found["interval"]:
+        return word
+    return f"{f'**{word}**' if is_clear else word}, {with_interval(found)}"
 
 
-def claims_table(panels: dict[str, tuple[Document, str]]) -> str:
-    columns = [[c for c in run["claims"] if c["workload"] == load] for run, load in panels.values()]
-    rows = (
-        [f"{claims[0]['id']}. {claims[0]['claim']}", *map(verdict, claims)]
-        for claims in zip(*columns, strict=True)
-    )
-    return markdown(["Claim", *panels], rows)
+def cost_table(run: Document) -> str:
+    costs = {(c["a"], c["b"]): c for c in run["comparisons"] if c["measure"] == "cpu_per_packet"}
+    words = {"a is better": "cheaper", "b is better": "dearer"}
 
+    def cost(a: str, b: str) -> str:
+        found = costs.get((f"{a}/batched", f"{b}/batched"))
+        return entry(found, words.get(found["verdict"], found["verdict"])) if found else ""
 
-def best_table(run: Document) -> str:
     rows = (
         [
-            best["goal"],
-            f"`{combination(best)}`",
-            f"{number(best['value'])} {best['unit']}",
-            f"{len(best['not_clearly_worse'])} of {len(run['results']) - 1}",
+            f"`{strategy}`",
+            *(cost(f"{a}/{strategy}", f"{b}/{strategy}") for a, b in LAYOUT_PAIRS),
+            cost(f"split-lazy/{strategy}", "split-lazy/napi"),
         ]
-        for best in run["recommendations"]
+        for strategy in run["plan"]["strategies"]
     )
-    return markdown(["Best for", "Combination", "Median", "Others not clearly worse"], rows)
+    pairs = (f"{a} over {b}" for a, b in LAYOUT_PAIRS)
+    return markdown(["CPU per packet", *pairs, "over `napi`, split-lazy"], rows)
 
 
-def figures(runs: dict[str, Document], panels: dict[str, tuple[Document, str]]) -> str:
-    matrix, node = runs["matrix"], runs["matrix"]["nodes"][0]
+def claims_table(runs: dict[str, Document]) -> str:
+    columns = [[entry(c, claim_verdict(run, c)) for c in run["claims"]] for run in runs.values()]
+    claims = (f"{c['id']}. {c['claim']}" for c in next(iter(runs.values()))["claims"])
+    return markdown(["Claim", *runs], zip(claims, *columns, strict=True))
+
+
+def figures(runs: dict[str, Document]) -> str:
+    claims = dict(runs)
+    node = (matrix := claims.pop("matrix"))["nodes"][0]
+    rates = ", ".join(f"{loads(run)[0].rate_mbps:g}" for run in runs.values())
     commands = "\n".join(f"    ibpy bench cq {options}" for options in RUNS.values())
-    controls = ", ".join(with_interval(run["control"]) for run in runs.values())
-    iperf3 = with_interval(matrix["cross_check"][0])
-    loads = ", ".join(f"{run['nodes'][0]['load_average']:g}" for run in (runs["soft"], matrix))
+    untrusted = [name for name, run in runs.items() if not run["trusted"]]
     return f"""\
-{claims_table(panels)}
+The cost of a one-way stream on the soft device, as a verdict, a ratio and its interval:
 
-![Each claim's ratio and interval, on the soft device and on rxe](images/cq-claims.svg)
+{cost_table(matrix)}
 
-The whole matrix on the soft device, with a one-way UDP stream:
+![Throughput, latency under load and CPU cost of every combination](images/cq-matrix.svg)
 
-![Throughput, round trip and CPU cost of every combination](images/cq-matrix.svg)
+The claims, where a ratio above 1 favours the claim:
 
-{best_table(matrix)}
+{claims_table(claims)}
 
-Measured on {len(node["cpus"])} CPUs ({node["processor"]}), shared by both nodes and their load
-generators, with Python {node["python"]}, by:
+Each node had {len(node["cpus"])} CPU ({node["processor"]}), with Python {node["python"]}. The loads were
+{rates} Mbit/s, and the runs were these. Untrusted: {"; ".join(untrusted) or "none"}.
 
 {commands}
-
-The host's load average was {loads} when the two soft runs began. In the three runs, a combination
-against itself gave {controls}.
-Throughput with ibpy's generator over that with iperf3 was {iperf3}.
 """
 
 
@@ -108,16 +111,10 @@ def main(keep: Path | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         runs = {name: measure(name, folder) for name in RUNS}
-    panels = {
-        f"{device}, {label}": (runs[device], workload)
-        for device in ("soft", "rxe")
-        for workload, label in WORKLOADS.items()
-    }
-    (images := DOCS / "images").mkdir(exist_ok=True)
-    (images / "cq-claims.svg").write_text(plots.claims_svg(panels) or "")
-    (images / "cq-matrix.svg").write_text(plots.cells_svg(runs["matrix"], "udp"))
+    drawn = {plot.name.rpartition("-")[2]: plot.svg for plot in plots.all_plots(runs["matrix"])}
+    (DOCS / "images/cq-matrix.svg").write_text(drawn["cells"])
     between_marks = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
-    PAGE.write_text(between_marks.sub(lambda _: figures(runs, panels), PAGE.read_text()))
+    PAGE.write_text(between_marks.sub(lambda _: figures(runs), PAGE.read_text()))
 
 
 if __name__ == "__main__":

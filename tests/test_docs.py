@@ -1,34 +1,33 @@
 """The manual's examples run, its links lead somewhere, and the API reference matches the code."""
 
 import importlib.util
+import os
 import re
+import shutil
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import ibpy.lab
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.manual import PAGES, ROOT, blocks
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return blocks(page, "python")
 
 
-def run(page, blocks):
-    assert blocks, f"{page.name} has no example"
+def run(page, sources):
+    assert sources, f"{page.name} has no example"
     names = {}
-    for block in blocks:
-        exec(compile(block, page.name, "exec"), names)
+    for source in sources:
+        exec(compile(source, page.name, "exec"), names)
     return names
 
 
 @pytest.mark.rdma("direct_connect", "ud")
-@pytest.mark.parametrize("name", ["README.md", "docs/verbs.md"])
-def test_the_verbs_examples_run(rdma_device, name):
-    run(ROOT / name, examples(ROOT / name)[: 1 if name == "README.md" else None])
+def test_the_verbs_examples_run(rdma_device):
+    run(page := ROOT / "docs/verbs.md", examples(page))
 
 
 @pytest.mark.rdma("real", "direct_connect")
@@ -39,15 +38,25 @@ def test_the_pyverbs_example_runs(rdma_device, monkeypatch):
     assert run(page, examples(page))["ours"].path.sl_source == "route"
 
 
-def test_the_connections_example_prints_what_it_says(capsys):
-    page = ROOT / "docs/connections.md"
-    run(page, examples(page))
-    assert f"This prints `{capsys.readouterr().out.strip()}`." in page.read_text()
+@pytest.mark.parametrize("name", ["README.md", "docs/connections.md"])
+def test_an_example_prints_what_it_says_as_pasted(name):
+    (example,) = examples(ROOT / name)
+    plain = {key: value for key, value in os.environ.items() if not key.startswith("IBPY_")}
+    printed = subprocess.check_output([sys.executable, "-c", example], env=plain, text=True)
+    assert f"This prints `{printed.strip()}`." in (ROOT / name).read_text()
 
 
-def test_the_transfer_example_runs():
-    page = ROOT / "docs/transfer.md"
+@pytest.mark.parametrize("name", ["primer.md", "transfer.md"])
+def test_the_examples_of_two_ends_run(name):
+    page = ROOT / "docs" / name
     assert run(page, examples(page))["server"].closed
+
+
+@pytest.mark.skipif(not shutil.which("ibsim"), reason="ibsim is not installed")
+def test_the_paths_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = [sys.executable, "-c", "".join(examples(ROOT / "docs/paths.md"))]
+    assert ibpy.lab.fabric("ibsim").run(command, timeout=120) == 0
 
 
 @pytest.mark.rdma("direct_connect")
