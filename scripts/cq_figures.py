@@ -98,8 +98,8 @@ The claims, where a ratio above 1 favours the claim:
 
 {claims_table(claims)}
 
-Each node had {len(node["cpus"])} CPU ({node["processor"]}), with Python {node["python"]}. The loads were
-{rates} Mbit/s, and the runs were these. Untrusted: {"; ".join(untrusted) or "none"}.
+Each node had {len(node["cpus"])} CPU ({node["processor"]}), with Python {node["python"]}.
+The loads were {rates} Mbit/s, and the runs were these. Untrusted: {"; ".join(untrusted) or "none"}.
 
 {commands}
 """

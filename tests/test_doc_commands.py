@@ -57,7 +57,9 @@ def test_a_command_succeeds(shell, command):
     if command.startswith("srun") and not which("srun"):
         pytest.skip("Slurm is not installed")
     if command.startswith("ibpy soft "):
-        command = "ibpy lab run --on soft -- sh -c " + shlex.quote(command.replace("4711", "$$"))
+        on_the_fabric = "rping -s -a 192.0.2.2 & sleep 2; " * ("4711" in command)
+        script = on_the_fabric + command.replace("4711", "$!")
+        command = f"ibpy lab run --on soft -- sh -c {shlex.quote(script)}"
     if command.startswith("ibpy bench report"):
         shell(f"ibpy {SHORTER} --output before.json; cp before.json after.json")
     shell(command)

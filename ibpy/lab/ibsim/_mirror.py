@@ -81,7 +81,9 @@ class Mirror:
                 return
 
     def _copy_port_states(self) -> None:
-        before, self._ports = self._ports, self._simulator.ports()
+        """A dump can lack a host. That one keeps the state that it had."""
+        dumped = {port.host: port for port in self._simulator.ports()}
+        before, self._ports = self._ports, [dumped.get(port.host, port) for port in self._ports]
         for old, new in zip(before, self._ports, strict=True):
             if new != old:
                 self._soft.port(new.host).configure(**_settings(new))

@@ -104,4 +104,4 @@ def test_the_command_injects_connection_faults(fabric):
     said = subprocess.run(rping, env=os.environ | fabric.environment(), capture_output=True)
     assert b"RDMA_CM_EVENT_ROUTE_ERROR" in said.stderr
     assert "be one of no-address, no-route, rejected" in fault("--fail-connect", "badly").stderr
-    assert "seconds must be from 0 to 60" in fault("--delay-connect", "-1").stderr
+    assert "must be from 0 to 60" in fault("--delay-connect", "2m").stderr
