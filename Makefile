@@ -35,7 +35,9 @@ lint: build ## ruff, mypy, import-linter and clang-format
 	$(BIN)/lint-imports
 	find native -name '*.[ch]' -not -path 'native/shim/*' | xargs clang-format --dry-run --Werror
 
-test: lint test-host test-guest test-linux ## all four of these
+test: lint test-host ## those two, and then test-guest and test-linux side by side
+	$(MAKE) test-linux > build/test-linux.log 2>&1 & $(MAKE) test-guest; guest=$$?; \
+	wait $$!; linux=$$?; cat build/test-linux.log; [ $$guest$$linux = 00 ]
 
 test-host: build ## the tests, on this machine's devices or else the embedded one
 	$(NEED) test vm

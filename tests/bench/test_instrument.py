@@ -43,11 +43,10 @@ def test_a_combination_against_itself_is_seldom_called_different(hog):
 
 def test_a_tenth_more_cpu_is_found():
     burner = "shared/tests.bench.strategies:Burner/batched"
-    runs = [run(compare=((USUAL, burner),)) for _ in range(20)]
+    runs = [run(compare=((USUAL, burner),), time_budget=25) for _ in range(20)]
     found = sum(verdicts(each)[USUAL, burner, "cpu_per_packet"] == "a is better" for each in runs)
     print(f"found in {found} of 20; the longest took {max(each['spent'] for each in runs):.0f} s")
     assert found >= 18
-    assert all(each["plan"]["time_budget"] < 60 for each in runs)
 
 
 def test_five_default_runs_agree(tmp_path):

@@ -15,6 +15,7 @@ from ibpy import QPType
 from ibpy.ipoib._transport.joins import IgmpJoins
 from ibpy.lab._internal import own_queues
 from ibpy.verbs._addressing.site import CONFIGFS
+from ibpy.verbs._internal import is_embedded
 from tests.processes import in_fork, run_script
 from tests.waiting import eventually
 
@@ -236,6 +237,13 @@ def test_a_route_does_not_keep_its_device_from_being_deleted(rxe):
     assert subprocess.Popen(["rdma", "link", "delete", "brief"]).wait(PATIENCE) == 0
 
 
+@pytest.fixture
+def _embedded(rdma_device):
+    if not is_embedded(rdma_device.name):
+        pytest.skip("only the embedded device can be made to fail")
+
+
+@pytest.mark.usefixtures("_embedded")
 def test_a_socket_listener_outlasts_a_device_that_only_failed(net, faults):
     listener = net.listen(provider="socket")
     faults.on(net.device).fail_device()
@@ -244,6 +252,7 @@ def test_a_socket_listener_outlasts_a_device_that_only_failed(net, faults):
         listener.accept(0.1)
 
 
+@pytest.mark.usefixtures("_embedded")
 def test_a_listener_ends_with_its_device(net, faults):
     listener = net.listen()
     client, server = net.connect(listener), net.accept(listener)
