@@ -70,7 +70,7 @@ def command() -> None:
 @click.option(
     "--queues", type=INTEGER, default=1, show_default=True, help="Threads that share the flows."
 )
-@click.option("--offload/--no-offload", default=True, help="Segment and coalesce for the host.")
+@click.option("--offload/--no-offload", default=True, help="Segment, coalesce, offload checksums.")
 @click.option("--capture", metavar="FILE", help="Write every frame to a pcap file.")
 @click.option("--verbose", "-v", is_flag=True, help="Also log paths and port events.")
 def up(name: str, device: str | None, gid_index: int | None, verbose: bool, **options: Any) -> None:

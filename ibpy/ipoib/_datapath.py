@@ -17,7 +17,7 @@ from ibpy.ipoib import _packet
 from ibpy.ipoib._packet import Hop, NetQueue
 from ibpy.ipoib._wire.frames import HEADER_SIZE
 from ibpy.ipoib._wire.ip import Outgoing
-from ibpy.verbs import Device, Gid, MemoryRegion, QueuePair, SharedReceiveQueue, Status
+from ibpy.verbs import Device, Gid, LinkLayer, MemoryRegion, QueuePair, SharedReceiveQueue, Status
 
 if TYPE_CHECKING:
     from ibpy.ipoib._host.tun import Tun
@@ -72,6 +72,11 @@ class Datapath:
         self._numbers = itertools.count(1)
         coalescing = (
             tun.offloads_tcp * _packet.COALESCE_TCP + tun.offloads_udp * _packet.COALESCE_UDP
+        )
+        self._offloads_checksums = (
+            tun.offloads_tcp
+            and device._capabilities.checksums_ipoib
+            and device.port.query().link_layer is LinkLayer.INFINIBAND
         )
         self._native = _packet.Datapath(
             tun.fileno(), tuple(tun.queues), self, coalescing, tap, dhcp
@@ -150,6 +155,7 @@ class Datapath:
             read_bytes=half // _CACHE_LINE * _CACHE_LINE + _SPARE_READ_BYTES,
         )
         opened.channel = channel
+        opened.queue.offloads_checksums = self._offloads_checksums
         self._native.send_datagrams_on(channel, opened.queue)
         return opened.queue
 

@@ -66,7 +66,8 @@ class Interface:
         layout, strategy, sender, budget: How completions are handled: see `ibpy.completion`.
         queue_depth: Datagram sends under way at once. Twice as many receives are posted.
         queues: How many threads, each with a send queue of that depth, share the flows.
-        offload: Whether the host may hand over, and take, many segments as one packet.
+        offload: Whether the host may hand over, and take, many segments as one packet, and
+            the adapter may do the checksums.
         capture: A pcap file to write every frame to.
 
     Raises:
@@ -144,7 +145,7 @@ class Interface:
         return self._control.ended
 
     def stats(self) -> dict[str, Any]:
-        """Frames and bytes each way, TUN reads and writes, restarts, and `drops` by reason."""
+        """Frames, bytes and offloads each way, TUN calls, restarts, and `drops` by reason."""
         carried, drops = self._datapath.counters()
         return carried | {"restarts": self._driver.restarts, "drops": drops}
 

@@ -56,6 +56,7 @@ class NetQueue:
     @property
     def sent(self) -> int: ...
     closed: bool
+    offloads_checksums: bool
     def grant_initial_credits(self) -> None:
         """Gives the peer of a connected queue its first credits. Call it once."""
 

@@ -61,19 +61,25 @@ bool burst_add_frame(struct burst *burst, const void *frame, size_t length, stru
 }
 
 static void write_frame(const struct queue *queue, const struct frame *frame,
-                        struct ring_span spans[2])
+                        struct ring_send *send)
 {
     const struct tx_packet *packet = frame->packet;
+    struct ring_span *spans = send->spans;
     uint8_t *memory = queue_bytes(queue, 0), *ip = memory + spans[0].offset + FRAME_HEADER_SIZE;
 
+    /* A copy gives the checksum for nothing. */
+    send->ip_checksums =
+        queue->offloads_checksums && frame->in_place && tx_packet_suits_adapter(packet);
     if (!frame->in_place) {
         spans[0].length = FRAME_HEADER_SIZE + tx_packet_write(packet, frame->segment, ip);
     } else if (is_segmented(packet)) {
-        struct iovec payload = tx_packet_write_headers(packet, frame->segment, ip);
+        struct iovec payload =
+            tx_packet_write_headers(packet, frame->segment, ip, send->ip_checksums);
         spans[1] = (struct ring_span){(uint8_t *)payload.iov_base - memory, payload.iov_len};
     } else { /* the frame's header takes the place of TUN's */
         ip = memory + (packet->ip - memory);
-        tx_packet_finish(packet, ip);
+        if (!send->ip_checksums)
+            tx_packet_finish(packet, ip);
         spans[0].offset = ip - FRAME_HEADER_SIZE - memory;
         spans[0].length = FRAME_HEADER_SIZE + packet->length;
     }
@@ -85,20 +91,21 @@ static void write_frames(struct burst *burst)
     PyThreadState *thread = burst->bytes >= MAX_BYTES_WITH_GIL ? PyEval_SaveThread() : NULL;
     for (size_t i = 0; i < burst->count; i++)
         if (burst->frames[i].packet)
-            write_frame(burst->queue, &burst->frames[i], burst->sends[i].spans);
+            write_frame(burst->queue, &burst->frames[i], &burst->sends[i]);
     if (thread)
         PyEval_RestoreThread(thread);
 }
 
 int burst_end(struct datapath *path, struct burst *burst, size_t chain)
 {
-    size_t bytes = 0;
+    size_t bytes = 0, offloaded = 0;
     int result = 0;
 
     write_frames(burst);
     for (size_t i = 0; i < burst->count && result == 0; i++) {
         const struct ring_span *spans = burst->sends[i].spans;
         bytes += spans[0].length + spans[1].length;
+        offloaded += burst->sends[i].ip_checksums;
         result = datapath_tap(path, queue_bytes(burst->queue, spans[0].offset), spans[0].length,
                               (PyObject *)burst->frames[i].hop);
     }
@@ -108,6 +115,7 @@ int burst_end(struct datapath *path, struct burst *burst, size_t chain)
     } else if (result == 0) {
         path->counters.tx_packets += burst->count;
         path->counters.tx_bytes += bytes;
+        path->counters.tx_checksums_offloaded += offloaded;
     }
     queue_unlock(burst->queue);
     for (size_t i = 0; i < burst->count; i++)

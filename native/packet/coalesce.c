@@ -15,7 +15,7 @@ static size_t payload_size(const struct rx_packet *packet)
     return packet->length - packet->headers_size;
 }
 
-static enum rx_status parse_transport(struct rx_packet *packet)
+static enum rx_status parse_transport(struct rx_packet *packet, bool verified)
 {
     const uint8_t *ip = packet->ip, *transport = ip + ip_header_size(ip);
     size_t length = packet->length - ip_header_size(ip), header = UDP_SIZE;
@@ -35,14 +35,15 @@ static enum rx_status parse_transport(struct rx_packet *packet)
     }
 
     uint64_t sum = checksum_pseudo_header(ip, length);
-    if (checksum_fold(sum + checksum_sum(transport, length)) != CHECKSUM_GOOD)
+    if (!verified && checksum_fold(sum + checksum_sum(transport, length)) != CHECKSUM_GOOD)
         return RX_BAD_CHECKSUM;
     packet->transport = transport;
     packet->headers_size = ip_header_size(ip) + header;
     return RX_GOOD;
 }
 
-enum rx_status rx_packet_parse(struct rx_packet *packet, const uint8_t *ip, size_t length)
+enum rx_status rx_packet_parse(struct rx_packet *packet, const uint8_t *ip, size_t length,
+                               bool verified)
 {
     if (!ip_header_fits(ip, length))
         return RX_BAD_HEADER;
@@ -55,7 +56,7 @@ enum rx_status rx_packet_parse(struct rx_packet *packet, const uint8_t *ip, size
     uint8_t protocol = ip_protocol(ip);
     if (ip_is_fragment(ip) || (protocol != IPPROTO_TCP && protocol != IPPROTO_UDP))
         return RX_GOOD;
-    return parse_transport(packet);
+    return parse_transport(packet, verified);
 }
 
 static bool same_bytes(const uint8_t *a, const uint8_t *b, size_t from, size_t to)

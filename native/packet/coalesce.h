@@ -32,7 +32,8 @@ struct tun_write {
     uint8_t headers[sizeof(struct offload_header) + IPV6_SIZE + TCP_MAX_HEADER];
 };
 
-enum rx_status rx_packet_parse(struct rx_packet *, const uint8_t *ip, size_t length);
+/* The payload of a packet that the adapter has `verified` is not read. */
+enum rx_status rx_packet_parse(struct rx_packet *, const uint8_t *ip, size_t length, bool verified);
 
 /* Links packets into runs. Delivering those in array order keeps the order of each flow. */
 void coalesce(struct rx_packet *, size_t count, enum coalescing);

@@ -14,6 +14,8 @@
     X(tx_bytes)                                                                                    \
     X(rx_packets)                                                                                  \
     X(rx_bytes)                                                                                    \
+    X(tx_checksums_offloaded)                                                                      \
+    X(rx_checksums_offloaded)                                                                      \
     X(tun_reads)                                                                                   \
     X(tun_writes)                                                                                  \
     X(drop_runt)                                                                                   \
@@ -46,7 +48,11 @@ struct backlog {
 struct batch {
     struct queue *queue, *buffers;
     struct ring_receive receives[BATCH];
-    struct iovec packets[BATCH];
+    struct arrival {
+        const uint8_t *ip;
+        uint32_t length;
+        bool verified; /* the adapter has found its checksums good */
+    } packets[BATCH];
     size_t receive_count, packet_count;
     size_t credits, credit_frames;
     struct batch *next;

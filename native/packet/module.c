@@ -87,7 +87,7 @@ static PyObject *coalesce_packets(PyObject *Py_UNUSED(module), PyObject *args)
         const uint8_t *ip = bytes_of(PyTuple_GetItem(packets, i), &length);
         if (!ip)
             return NULL;
-        good += rx_packet_parse(&parsed[good], ip, length) == RX_GOOD;
+        good += rx_packet_parse(&parsed[good], ip, length, false) == RX_GOOD;
     }
 
     coalesce(parsed, good, kinds);

@@ -232,6 +232,7 @@ static PyMemberDef queue_members[] = {
     {"number", T_UINT, offsetof(struct queue, number), READONLY, NULL},
     {"sent", T_ULONGLONG, offsetof(struct queue, sent), READONLY, NULL},
     {"closed", T_BOOL, offsetof(struct queue, closed), 0, NULL},
+    {"offloads_checksums", T_BOOL, offsetof(struct queue, offloads_checksums), 0, NULL},
     {0},
 };
 

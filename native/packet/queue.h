@@ -37,6 +37,7 @@ struct queue {
 
     uint32_t qp_num; /* 0 for an SRQ */
     uint8_t gid[16]; /* of a datagram queue, to recognise our own multicast when it loops back */
+    bool offloads_checksums; /* its adapter fills in and checks those of TCP and UDP in IPv4 */
 
     /* Connected queues: each frame spends a credit, which stands for a receive at the peer. */
     bool connected;

@@ -97,16 +97,17 @@ static struct batch *batch_for(struct datapath *path, struct batch *own, const u
 }
 
 /* Its buffer, which is the last in `own`, goes with it. */
-static void add_packet(struct datapath *path, struct batch *own, const uint8_t *ip, size_t length)
+static void add_packet(struct datapath *path, struct batch *own, struct arrival packet)
 {
     struct ring_receive buffer = own->receives[--own->receive_count];
-    struct batch *batch = batch_for(path, own, ip, length);
+    struct batch *batch = batch_for(path, own, packet.ip, packet.length);
     batch->receives[batch->receive_count++] = buffer;
-    batch->packets[batch->packet_count++] = (struct iovec){(void *)ip, length};
+    batch->packets[batch->packet_count++] = packet;
+    path->counters.rx_checksums_offloaded += packet.verified;
 }
 
 static int receive_frame(struct datapath *path, struct batch *batch, const uint8_t *frame,
-                         size_t length)
+                         size_t length, bool verified)
 {
     if (length < FRAME_HEADER_SIZE) {
         path->counters.drop_runt++;
@@ -134,7 +135,7 @@ static int receive_frame(struct datapath *path, struct batch *batch, const uint8
     else if (path->dhcp && is_ipv4(ip) && is_udp_to(ip, ip_size, DHCP_CLIENT_PORT))
         return hand_up(path, frame, length);
     else
-        add_packet(path, batch, ip, ip_size);
+        add_packet(path, batch, (struct arrival){ip, ip_size, verified});
     return 0;
 }
 
@@ -162,7 +163,8 @@ static int handle_completion(struct datapath *path, struct batch *batch,
     }
     if (!queue->connected && is_own_multicast(path, queue, done, buffer))
         return 0;
-    return receive_frame(path, batch, buffer + skipped, length - skipped);
+    bool verified = queue->offloads_checksums && done->flags & RING_WC_IP_CHECKSUMS_GOOD;
+    return receive_frame(path, batch, buffer + skipped, length - skipped, verified);
 }
 
 /* A reader that shares this CPU must run between bursts, or its socket overflows. A yield could
@@ -190,9 +192,10 @@ static void write_to_tun(struct datapath *path, const struct batch *batch)
     struct tun_write tun_write;
 
     Py_BEGIN_ALLOW_THREADS
-    for (const struct iovec *at = batch->packets; at < batch->packets + batch->packet_count; at++) {
+    for (const struct arrival *at = batch->packets; at < batch->packets + batch->packet_count;
+         at++) {
         struct rx_packet *next = &parsed[counts[RX_GOOD]];
-        counts[rx_packet_parse(next, at->iov_base, at->iov_len)]++;
+        counts[rx_packet_parse(next, at->ip, at->length, at->verified)]++;
     }
     coalesce(parsed, counts[RX_GOOD], path->coalescing);
     for (struct rx_packet *run = parsed; run < parsed + counts[RX_GOOD]; run++) {

@@ -80,16 +80,27 @@ void tx_packet_finish(const struct tx_packet *packet, uint8_t *ip)
         store_checksum(&packet->offload, ip, checksum_sum(ip + start, packet->length - start));
 }
 
-/* Returns the payload, which it has copied behind the headers if it was asked to. */
-static struct iovec write_segment(const struct tx_packet *packet, size_t segment, uint8_t *out,
-                                  bool copy)
+bool tx_packet_suits_adapter(const struct tx_packet *packet)
+{
+    const struct offload_header *offload = &packet->offload;
+    const uint8_t *ip = packet->ip;
+
+    if (!(offload->flags & OFFLOAD_NEEDS_CHECKSUM) || !is_ipv4(ip) || ip_is_fragment(ip) ||
+        offload->checksum_start != IPV4_SIZE)
+        return false;
+    return (ip_protocol(ip) == IPPROTO_TCP && offload->checksum_offset == TCP_CHECKSUM) ||
+           (ip_protocol(ip) == IPPROTO_UDP && offload->checksum_offset == UDP_CHECKSUM);
+}
+
+/* Returns the segment's payload, and leaves its checksum open. */
+static struct iovec write_headers(const struct tx_packet *packet, size_t segment, uint8_t *out)
 {
     const struct offload_header *offload = &packet->offload;
     bool last = segment + 1 == packet->segments;
     size_t headers = packet->headers_size, start = offload->checksum_start;
     size_t skipped = segment * offload->segment_size;
     size_t length = last ? packet->length - skipped : packet->segment_length;
-    uint8_t *transport = out + start;
+    uint8_t *transport = out + start, *checksum = transport + offload->checksum_offset;
 
     memcpy(out, packet->ip, headers);
     if (is_ipv4(out))
@@ -102,24 +113,34 @@ static struct iovec write_segment(const struct tx_packet *packet, size_t segment
         transport[TCP_FLAGS] &= ~((segment ? TCP_CWR : 0) | (last ? 0 : TCP_FIN | TCP_PSH));
     }
 
-    /* The checksum field holds the pseudo-header of the whole packet: swap its length for ours. */
-    uint64_t sum = (uint16_t)~checksum_fold(packet->length - start) + (length - start);
-    sum += checksum_sum(transport, headers - start);
-    const uint8_t *payload = packet->ip + headers + skipped;
-    size_t size = length - headers;
-    sum += copy ? checksum_copy(out + headers, payload, size) : checksum_sum(payload, size);
-    store_checksum(offload, out, sum);
-    return (struct iovec){(void *)payload, size};
+    /* The field holds the pseudo-header of the whole packet: swap its length for ours. */
+    uint64_t change = (uint16_t)~checksum_fold(packet->length - start) + (length - start);
+    store16(checksum, checksum_fold(load16(checksum) + change));
+    return (struct iovec){(void *)(packet->ip + headers + skipped), length - headers};
+}
+
+static void finish_segment(const struct tx_packet *packet, uint8_t *out, uint64_t payload_sum)
+{
+    size_t start = packet->offload.checksum_start;
+    store_checksum(&packet->offload, out,
+                   payload_sum + checksum_sum(out + start, packet->headers_size - start));
 }
 
 size_t tx_packet_write(const struct tx_packet *packet, size_t segment, uint8_t *out)
 {
     if (!is_segmented(packet))
         return write_whole(packet, out);
-    return packet->headers_size + write_segment(packet, segment, out, true).iov_len;
+    struct iovec payload = write_headers(packet, segment, out);
+    finish_segment(packet, out,
+                   checksum_copy(out + packet->headers_size, payload.iov_base, payload.iov_len));
+    return packet->headers_size + payload.iov_len;
 }
 
-struct iovec tx_packet_write_headers(const struct tx_packet *packet, size_t segment, uint8_t *out)
+struct iovec tx_packet_write_headers(const struct tx_packet *packet, size_t segment, uint8_t *out,
+                                     bool left_open)
 {
-    return write_segment(packet, segment, out, false);
+    struct iovec payload = write_headers(packet, segment, out);
+    if (!left_open)
+        finish_segment(packet, out, checksum_sum(payload.iov_base, payload.iov_len));
+    return payload;
 }

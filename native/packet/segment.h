@@ -28,8 +28,13 @@ static inline bool is_segmented(const struct tx_packet *packet)
 /* Writes one segment as an IP packet, and returns its length: at most `segment_length`. */
 size_t tx_packet_write(const struct tx_packet *, size_t segment, uint8_t *out);
 
-/* For a segmented packet: writes only that segment's headers, and returns its payload. */
-struct iovec tx_packet_write_headers(const struct tx_packet *, size_t segment, uint8_t *out);
+/* Whether its open checksum is one that an adapter finds: not in IPv6, nor inside a tunnel. */
+bool tx_packet_suits_adapter(const struct tx_packet *);
+
+/* For a segmented packet: writes only that segment's headers, and returns its payload. A checksum
+ * that is `left_open` holds the pseudo-header's sum, as Linux's driver hands it to an adapter. */
+struct iovec tx_packet_write_headers(const struct tx_packet *, size_t segment, uint8_t *out,
+                                     bool left_open);
 
 /* For any other: finishes the checksum in `ip`, which is the packet itself. */
 void tx_packet_finish(const struct tx_packet *, uint8_t *ip);

@@ -43,6 +43,8 @@ static int fill_send(QueuePair *qp, Region *region, const struct ring_send *send
         return -1;
     if (send->inlined && region->mapped && request->length <= qp->max_inline)
         request->flags |= IBV_SEND_INLINE;
+    if (send->ip_checksums)
+        request->flags |= IBV_SEND_IP_CSUM;
     finish_send(request, IBV_WR_SEND);
     return 0;
 }

@@ -12,6 +12,7 @@ enum {
     RING_WC_IMMEDIATE = 1 << 2,
     RING_WC_INVALIDATED = 1 << 3,
     RING_WC_TIMESTAMP = 1 << 4,
+    RING_WC_IP_CHECKSUMS_GOOD = 1 << 5,
 };
 
 struct ring_completion {
@@ -42,7 +43,8 @@ struct ring_send {
     struct ring_span spans[2]; /* gathered; an empty second span is left out */
     PyObject *destination;     /* a borrowed ibpy.Destination on UD, else NULL */
     bool signaled;
-    bool inlined; /* if it fits; the device then copies the bytes at the post */
+    bool inlined;      /* if it fits; the device then copies the bytes at the post */
+    bool ip_checksums; /* the device fills them in */
 };
 
 struct ring_receive {

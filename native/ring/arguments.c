@@ -106,7 +106,8 @@ COLD static uint64_t unusual_unsigned(PyObject *value, const char *name, int bit
     Py_DECREF(number);
     if ((result == UINT64_MAX && PyErr_Occurred()) || (bits < 64 && result >> bits)) {
         PyErr_Clear();
-        PyErr_Format(ring.InvalidArgument, "%s must be from 0 to 2**%d - 1, not %.80R", name, bits, value);
+        PyErr_Format(ring.InvalidArgument, "%s must be from 0 to 2**%d - 1, not %.80R", name, bits,
+                     value);
         return UINT64_MAX;
     }
     return result;

@@ -15,18 +15,21 @@ static inline PyObject *post_one(QueuePair *self, enum ibv_wr_opcode opcode, Arg
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-HOT __attribute__((noinline)) static PyObject *post_with_options(QueuePair *self, enum ibv_wr_opcode opcode,
-                                 const Signature *signature, PyObject *const *args,
-                                 Py_ssize_t count, PyObject *keywords)
+HOT __attribute__((noinline)) static PyObject *
+post_with_options(QueuePair *self, enum ibv_wr_opcode opcode, const Signature *signature,
+                  PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     Arguments arguments = {0};
-    return parse_arguments(signature, args, count, keywords, arguments) ? NULL : post_one(self, opcode, arguments);
+    return parse_arguments(signature, args, count, keywords, arguments)
+               ? NULL
+               : post_one(self, opcode, arguments);
 }
 
-/* Each has a copy of post_one from which the compiler drops the options, as most calls have none. */
+/* Each has a copy of post_one from which the compiler drops the options, as most calls have none.
+ */
 #define DEFINE_POST(name, opcode, required, ...)                                                   \
     HOT static PyObject *qp_##name(QueuePair *self, PyObject *const *args, Py_ssize_t count,       \
-                               PyObject *keywords)                                                 \
+                                   PyObject *keywords)                                             \
     {                                                                                              \
         static const Signature signature = {#name, required, required + 1, {__VA_ARGS__}};         \
         Arguments arguments = {0};                                                                 \

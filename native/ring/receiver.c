@@ -2,14 +2,15 @@
 #include "ring.h"
 
 HOT static PyObject *receiver_post_recv(Receiver *self, PyObject *const *args, Py_ssize_t count,
-                                    PyObject *keywords)
+                                        PyObject *keywords)
 {
     static const Signature signature = {"post_recv", 1, 2, {ARG_LOCAL, ARG_WR_ID}};
     Arguments arguments = {0};
     Request request;
     request_init(&request);
     bool failed = parse_arguments(&signature, args, count, keywords, arguments) ||
-                  prepare_receive(self, arguments, &request) || post_receive_requests(self, &request, 1);
+                  prepare_receive(self, arguments, &request) ||
+                  post_receive_requests(self, &request, 1);
     request_clear(&request);
     return failed ? NULL : Py_NewRef(Py_None);
 }

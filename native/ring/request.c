@@ -162,8 +162,9 @@ static int add_memory_list(Resource *queue, Request *request, PyObject *items, b
     return 0;
 }
 
-__attribute__((noinline)) static int set_any_memory(Resource *queue, Request *request, PyObject *data, bool written, int max,
-                      const char *limit_name)
+__attribute__((noinline)) static int set_any_memory(Resource *queue, Request *request,
+                                                    PyObject *data, bool written, int max,
+                                                    const char *limit_name)
 {
     if (!PyList_Check(data) && !PyTuple_Check(data))
         return (request->memory = add_memory(queue, request, data, written)) ? 0 : -1;

@@ -260,8 +260,10 @@ Resource *first_closed(const Chain *chain)
         Resource *memory = (Resource *)request->memory, *closed;
         if (request->ah && !is_open(request->ah))
             return request->ah;
-        if (memory && (closed = PyTuple_CheckExact(request->memory) ? first_closed_of(request->memory)
-                                : is_open(memory) ? NULL : memory))
+        if (memory &&
+            (closed = PyTuple_CheckExact(request->memory) ? first_closed_of(request->memory)
+                      : is_open(memory)                   ? NULL
+                                                          : memory))
             return closed;
     }
     return NULL;
@@ -302,7 +304,9 @@ Chain link_sends(Request *requests, size_t count)
     Chain chain = find_runs(requests, count);
     for (size_t i = 0; i < count; i++) {
         Request *request = &requests[i];
-        enum slot_state state = request->signaled ? SIGNALED : has_response(request) ? HIDDEN : UNSIGNALED;
+        enum slot_state state = request->signaled       ? SIGNALED
+                                : has_response(request) ? HIDDEN
+                                                        : UNSIGNALED;
         request->receipt = receipt_for(request, state);
         request->send.send_flags = request->flags | (state == UNSIGNALED ? 0 : IBV_SEND_SIGNALED);
         request->send.next = i + 1 < count ? &request[1].send : NULL;
@@ -335,7 +339,8 @@ static inline void fill_send_slots(Slot *slots, Request *requests, size_t count)
 static inline void signal_if_needed(WorkQueue *queue, const Chain *chain)
 {
     Request *last = &chain->requests[chain->count - 1];
-    queue->unsignaled = chain->unsignaled + (chain->unsignaled == chain->count ? queue->unsignaled : 0);
+    queue->unsignaled =
+        chain->unsignaled + (chain->unsignaled == chain->count ? queue->unsignaled : 0);
     last->send.send_flags = last->flags;
     if (must_signal(queue, queue->unsignaled, cq_room(queue->send_cq))) {
         last->send.send_flags |= IBV_SEND_SIGNALED;
@@ -433,6 +438,8 @@ static inline void translate(const struct ibv_wc *wc, const Slot *slot, struct r
     }
     if (wc->wc_flags & IBV_WC_GRH)
         out->flags |= RING_WC_GRH;
+    if (wc->wc_flags & IBV_WC_IP_CSUM_OK)
+        out->flags |= RING_WC_IP_CHECKSUMS_GOOD;
     if (wc->wc_flags & IBV_WC_WITH_IMM) {
         out->flags |= RING_WC_IMMEDIATE;
         out->immediate = be32toh(wc->imm_data);

@@ -48,5 +48,8 @@ void datagram_receive(struct qp *qp, const struct packet *packet)
         .byte_len = GRH_BYTES + packet->length,
         .wc_flags = has_grh(qp, packet) ? IBV_WC_GRH : 0,
     };
+    if (HAS(qp->context, ip_checksums) &&
+        ip_checksums_hold((const uint8_t *)(packet + 1), packet->length))
+        wc.wc_flags |= IBV_WC_IP_CSUM_OK;
     receive_complete(qp, packet, wc);
 }

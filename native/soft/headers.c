@@ -100,15 +100,6 @@ size_t write_transport_headers(uint8_t *start, const struct packet *packet)
     return out - start;
 }
 
-static uint16_t ipv4_checksum(const uint8_t *header)
-{
-    uint32_t sum = 0;
-    for (unsigned i = 0; i < IPV4_BYTES; i += 2)
-        sum += header[i] << 8 | header[i + 1];
-    sum = (sum & 0xffff) + (sum >> 16);
-    return ~(sum + (sum >> 16));
-}
-
 bool travels_over_ipv4(const struct route *route, bool infiniband)
 {
     return !infiniband && gid_is_ipv4(&route->dgid);
@@ -132,7 +123,7 @@ void write_network_header(uint8_t grh[GRH_BYTES], const struct packet *packet, b
         header[9] = IPPROTO_UDP;
         memcpy(header + 12, route->sgid.raw + 12, 4);
         memcpy(header + 16, route->dgid.raw + 12, 4);
-        put_be(header + 10, ipv4_checksum(header), 2);
+        put_be(header + 10, (uint16_t)~ones_complement_sum(header, IPV4_BYTES, 0), 2);
     } else {
         put_be(grh, 6u << 28 | route->traffic_class << 20 | (route->flow_label & 0xfffff), 4);
         put_be(grh + 4, length, 2);

@@ -323,6 +323,7 @@ void context_refresh(struct context *context);
 
 /* profile.c */
 int profile_grant(const struct context *context, enum ibv_qp_type type, struct ibv_qp_cap *cap);
+bool profile_offers_ip_checksums(const struct context *context);
 void profile_spoil(const struct qp *qp, bool receive, struct ibv_wc *wc);
 
 /* query.c */

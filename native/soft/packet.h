@@ -122,6 +122,11 @@ static inline bool lid_is_multicast(uint16_t lid)
     return lid >= FIRST_MULTICAST_LID && lid <= LAST_MULTICAST_LID;
 }
 
+/* ip_checksums.c */
+uint16_t ones_complement_sum(const uint8_t *bytes, size_t length, uint32_t sum);
+void ip_checksums_fill(uint8_t *frame, size_t length);
+bool ip_checksums_hold(const uint8_t *frame, size_t length);
+
 /* headers.c */
 /* The first is enough for any mix of flags, since received packets are traced too. */
 enum { MAX_TRANSPORT_HEADERS = 48, ICRC_BYTES = 4, UDP_BYTES = 8, IPV4_BYTES = 20 };

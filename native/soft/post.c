@@ -46,6 +46,9 @@ static unsigned flags_of(const struct qp *qp, const struct ibv_send_wr *wr)
 static bool is_well_formed(const struct qp *qp, const struct ibv_send_wr *wr)
 {
     unsigned flags = flags_of(qp, wr);
+    if (flags & IBV_SEND_IP_CSUM && qp->ibv.qp_type == IBV_QPT_UD &&
+        profile_offers_ip_checksums(qp->context))
+        flags &= ~IBV_SEND_IP_CSUM;
     if (!opcode_is_supported(qp, wr->opcode) || flags & ~KNOWN_FLAGS)
         return false;
     if (HAS(qp->context, signaled_sends_only) && (flags & ~IBV_SEND_INLINE) != IBV_SEND_SIGNALED)

@@ -45,6 +45,11 @@ int profile_grant(const struct context *context, enum ibv_qp_type type, struct i
     return 0;
 }
 
+bool profile_offers_ip_checksums(const struct context *context)
+{
+    return HAS(context, ip_checksums) || HAS(context, claims_ip_checksums);
+}
+
 /* Spoils the fields that the adapter leaves undefined. After a failure that is most of them. */
 void profile_spoil(const struct qp *qp, bool receive, struct ibv_wc *wc)
 {

@@ -15,7 +15,8 @@ enum {
 
 #define TRAITS(X)                                                                                  \
     /* What it has or lacks. */                                                                    \
-    X(dmabuf) /* Any file that can be mapped stands for a dma-buf. */                              \
+    X(dmabuf)       /* Any file that can be mapped stands for a dma-buf. */                        \
+    X(ip_checksums) /* It fills in and checks those of IPoIB datagrams. */                         \
     X(no_rc)                                                                                       \
     X(no_uc)                                                                                       \
     X(no_ud)                                                                                       \
@@ -32,8 +33,9 @@ enum {
     X(no_send_with_immediate)                                                                      \
     X(no_send_with_invalidate)                                                                     \
     /* What it says of itself. */                                                                  \
-    X(iwarp)            /* Only rdma_cm takes a QP to RTS. */                                      \
-    X(unspecified_link) /* It has no link layer or interface, and one GID. */                      \
+    X(iwarp)               /* Only rdma_cm takes a QP to RTS. */                                   \
+    X(unspecified_link)    /* It has no link layer or interface, and one GID. */                   \
+    X(claims_ip_checksums) /* But it ignores the request for them. */                              \
     X(claims_windows)                                                                              \
     X(hides_type_2_windows)                                                                        \
     X(narrow_query_qp)                                                                             \

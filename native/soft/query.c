@@ -70,6 +70,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
         .max_pkeys = PKEY_TABLE,
         .phys_port_cnt = 1,
     };
+    if (profile_offers_ip_checksums(context_of(context)))
+        attr->device_cap_flags |= IBV_DEVICE_UD_IP_CSUM;
     hide_features(context_of(context), attr);
     return 0;
 }

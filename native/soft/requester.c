@@ -145,6 +145,8 @@ static bool send_packet(struct qp *qp, struct request *request)
     else if (length &&
              (request->status = gather(qp, request, offset, (void *)(packet + 1), length)))
         return false;
+    if (request->flags & IBV_SEND_IP_CSUM && HAS(qp->context, ip_checksums))
+        ip_checksums_fill((uint8_t *)(packet + 1), length);
 
     uint8_t flags = fetches || !offset ? FIRST : 0;
     if (fetches || length == left) {

@@ -67,7 +67,12 @@ _IRDMA = Adapter(
 
 ADAPTERS: dict[str, Adapter] = {
     "mlx5-roce": _MLX5,
-    "mlx5-ib": replace(_MLX5, infiniband=True, limits={**_MLX5.limits, "lane_speed": 256}),
+    "mlx5-ib": replace(
+        _MLX5,
+        infiniband=True,
+        limits={**_MLX5.limits, "lane_speed": 256},
+        traits={**_MLX5.traits, "claims_ip_checksums": "providers/mlx5/qp.c _mlx5_post_send"},
+    ),
     "mlx4-ib": Adapter(
         model="Mellanox ConnectX-3",
         infiniband=True,
@@ -77,6 +82,7 @@ ADAPTERS: dict[str, Adapter] = {
             "lane_speed": 16,
         },
         traits={
+            "ip_checksums": "providers/mlx4/verbs.c mlx4_modify_qp",
             "timestamps_exclude_sender": "providers/mlx4/verbs.c create_cq",
             "send_length_undefined": "providers/mlx4/cq.c handle_good_req",
             "empty_sge_is_2_gib": "providers/mlx4/qp.c _mlx4_post_recv",

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from ibpy.verbs._devices.device import Device
 
 _WINDOW_FLAGS = {1: 1 << 17, 2: 1 << 23 | 1 << 24}  # IBV_DEVICE_MEM_WINDOW, and its TYPE_2A | 2B
+_UD_IP_CSUM = 1 << 18
 _ODP, _IMPLICIT_ODP = 1, 2
 _MELLANOX, _MICROSOFT, _SIW = 0x02C9, 0x1414, 0x626D74
+_MLX4_PARTS = range(0x1002, 0x1011)  # ConnectX-3
 _MLX5_PARTS = range(0x1011, 0x1100), range(0xA2D0, 0xA300)  # ConnectX, BlueField
 
 
@@ -76,6 +78,12 @@ class Capabilities:
         self.reads_by_remote_write: bool = not infiniband_transport and basic.vendor_id != _SIW
         self.signals_every_send = device.transport == Transport.UNSPECIFIED  # EFA
         self.ignores_inline: bool = basic.vendor_id == _MICROSOFT
+        # mlx5 sets the flag too, but on an ordinary UD QP it ignores the request.
+        self.checksums_ipoib: bool = (
+            bool(basic.device_cap_flags & _UD_IP_CSUM)
+            and basic.vendor_id == _MELLANOX
+            and basic.vendor_part_id in _MLX4_PARTS
+        )
 
         self.announces_last_wqe = True  # until it has failed to
         self._known: dict[Feature, bool] = {
