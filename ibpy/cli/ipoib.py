@@ -127,7 +127,7 @@ def status(name: str, netns: str | None, as_json: bool) -> None:
         click.echo(printable(_lease_line(dhcp)))
     drops = report["stats"].pop("drops")
     tables = {key: report[key] for key in ("neighbours", "paths", "connections", "groups")}
-    tables["counters"] = [report["stats"]]
+    tables["counters"] = [{"counter": key, "count": n} for key, n in report["stats"].items()]
     tables["drops"] = [{"reason": reason, "packets": count} for reason, count in drops.items()]
     for title, rows in tables.items():
         if rows:

@@ -42,6 +42,7 @@ def test_what_was_sent_before_a_close_still_arrives(ends):
 @pytest.mark.parametrize("how", ["closed", "dropped"])
 def test_nothing_is_left_behind(each_provider, how):
     theirs = bytearray(5 * MIB)
+    each_provider.net.pair()  # librdmacm opens every device at its first use, for good
     with nothing_left_behind():
         server = transfer.listen((each_provider.net.host, 0), **each_provider.listening())
         server.expose("a", theirs)
