@@ -44,6 +44,14 @@ def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen
 
 
 def perftest(command: str, column: int) -> float:
+    """perftest prints 0 if it was preempted while it calibrated its clock. Then it runs again."""
+    for _ in range(5):
+        if figure := perftest_once(command, column):
+            return figure
+    sys.exit(f"{command} printed 0 five times; try again when the machine is idle")
+
+
+def perftest_once(command: str, column: int) -> float:
     """Runs a client on the lab's first device against a server on its second."""
     client_device, server_device = lab_devices()
     with socket.create_server(("127.0.0.1", 0)) as unused:
