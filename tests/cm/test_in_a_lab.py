@@ -9,7 +9,7 @@ import pytest
 from tests.lab.commands import LAB_RUN
 from tests.lab.soft.support import without_rdma_cm
 
-FILES = "tests/cm", "tests/paths", "tests/sa/test_routes.py"
+FILES = "tests/cm", "tests/paths", "tests/sa/test_routes.py", "tests/transfer"
 LONG = "thousands or leaks_nothing"
 
 
